@@ -1,0 +1,7 @@
+//! The CPU back end.
+
+use super::Device;
+
+pub(super) fn open() -> Device {
+    todo!()
+}

@@ -1,0 +1,211 @@
+//! The contract between the executor and a device's kernels.
+//!
+//! Kernels know nothing of documents, masks or ranks, and never see a padding row.
+//!
+//! # Safety
+//! Every `unsafe fn` here enqueues work on a stream. When the stream reaches it, each tensor and
+//! address passed must be valid for the stated shape, no output may overlap another argument, and
+//! nothing else may write an argument or read an output.
+
+use super::raw::Raw;
+use super::runtime::Stream;
+use crate::Result;
+use crate::dropout::Dropout;
+use crate::plan::span::Visibility;
+
+/// A row's identity in the batch, for the options that depend on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Token {
+    /// Keys the dropout mask.
+    pub index: u32,
+    /// ALiBi's distance is the difference of a query's and a key's.
+    pub position: i32,
+}
+
+/// The keys that one launch attends to.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct KeyBlock {
+    /// May be 0.
+    pub keys: usize,
+    pub visibility: Visibility,
+    /// One for each key with ALiBi or dropout, else empty.
+    pub tokens: Vec<Token>,
+}
+
+/// All that is fixed when a plan is made: one set of queries, and the blocks they meet in turn.
+#[derive(Clone, Debug)]
+pub(crate) struct Problem {
+    /// At least 1.
+    pub queries: usize,
+    /// One for each query with ALiBi or dropout, else empty.
+    pub tokens: Vec<Token>,
+    /// At least one.
+    pub blocks: Vec<KeyBlock>,
+    /// The most KV heads in one launch. A launch may have fewer.
+    pub kv_heads: usize,
+    /// Query heads for each KV head.
+    pub group: usize,
+    pub qk_dim: usize,
+    pub v_dim: usize,
+    /// Positive and finite.
+    pub scale: f32,
+    pub softcap: Option<f32>,
+}
+
+/// What both passes take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Operands {
+    /// An index into [`Problem::blocks`].
+    pub block: usize,
+    /// `[queries, kv heads × group, qk_dim]`.
+    pub q: Raw,
+    /// `[keys, kv heads, qk_dim]`.
+    pub k: Raw,
+    /// `[keys, kv heads, v_dim]`.
+    pub v: Raw,
+    /// The address of one f32 for each head of `q`.
+    pub alibi_slopes: Option<u64>,
+    pub dropout: Option<Dropout>,
+    /// The model's index of the first head of `q`, for dropout.
+    pub first_head: usize,
+    /// The address of [`Prepared::scratch_bytes`] bytes with arbitrary contents.
+    ///
+    /// With several blocks, block 0 runs first and the rest follow in order with the same scratch,
+    /// untouched in between. It carries the f32 sums of out or dQ, in any layout.
+    pub scratch: u64,
+    /// How many multiprocessors to leave to transfers that run meanwhile.
+    pub spare_multiprocessors: usize,
+}
+
+/// Block 0 writes every row of `out` and `lse`: 0 and -inf (or the sink) where nothing is seen.
+/// A later block merges its keys into the rows that see them. Blocks without pairs, other than
+/// block 0, are never launched. After each launch the outputs hold the result so far.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Forward {
+    pub operands: Operands,
+    /// The address of one f32 for each head of `q`. Counted by block 0 alone.
+    pub sinks: Option<u64>,
+    pub out: Raw,
+    /// A statistic: natural logarithms, with a row stride of 1.
+    pub lse: Raw,
+}
+
+/// `d_q` builds up over blocks as [`Forward::out`] does. Every row of `d_k` and `d_v` is written.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Backward {
+    pub operands: Operands,
+    pub d_out: Raw,
+    /// The finished forward pass's, over all blocks. May be -inf.
+    pub lse: Raw,
+    /// A statistic. See [`Kernels::deltas`].
+    pub delta: Raw,
+    /// If present (with block 0 only) the launch writes every row of `delta`; else it reads it.
+    pub delta_from: Option<DeltaSource>,
+    pub d_q: Raw,
+    /// Of the inputs' type, or f32.
+    pub d_k: Raw,
+    /// Of the same type as `d_k`.
+    pub d_v: Raw,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DeltaSource {
+    pub out: Raw,
+    /// A statistic.
+    pub d_lse: Option<Raw>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pass {
+    Forward,
+    Backward,
+}
+
+/// A [`Problem`] cut into one device's work. Immutable: launches keep their state in scratch.
+pub(crate) trait Prepared: Send + Sync {
+    /// Linear in tokens, and independent of the number of blocks once there are two.
+    fn scratch_bytes(&self, pass: Pass) -> usize;
+
+    unsafe fn forward(&self, stream: Stream, launch: &Forward) -> Result<()>;
+
+    unsafe fn backward(&self, stream: Stream, launch: &Backward) -> Result<()>;
+}
+
+/// A run of selected rows. It lasts until the next run's `first_selected`, or the selection's end.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Run {
+    /// How many selected rows come before this run. 0 for the first, then ascending.
+    pub first_selected: u32,
+    pub first_row: u32,
+}
+
+/// Some rows of a tensor, in order.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Selection {
+    pub tensor: Raw,
+    /// The device address and length of a table of [`Run`]s. Without one, rows 0, 1, 2 and so on.
+    pub runs: Option<(u64, usize)>,
+}
+
+impl From<Raw> for Selection {
+    fn from(tensor: Raw) -> Self {
+        Self { tensor, runs: None }
+    }
+}
+
+/// Moves the first `rows` selected rows. The tensors agree in heads and dim, and may have any
+/// strides, types and element-aligned addresses. Between equal types a plain copy keeps the bits.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RowCopy {
+    pub from: Selection,
+    pub to: Selection,
+    pub rows: usize,
+    /// Adds to the destination, in f32, and rounds to its type.
+    pub add: bool,
+}
+
+/// A partial result: out, and the statistic LSE.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Partial {
+    pub out: Raw,
+    pub lse: Raw,
+}
+
+/// No method is given an empty tensor, except `k`, `v`, `d_k` and `d_v` of a block without keys.
+pub(crate) trait Kernels: Send + Sync {
+    /// Refuses head dims that this device cannot run.
+    fn check_dims(&self, qk_dim: usize, v_dim: usize) -> Result<()>;
+
+    /// Refuses a type, stride or alignment that attention on this device cannot take. A slice of
+    /// rows or heads of an accepted tensor is accepted too, as is a dense one in fresh memory.
+    fn check_operand(&self, name: &'static str, tensor: &Raw) -> Result<()>;
+
+    /// Uploads tables on the caller's stream.
+    fn prepare(&self, problem: Problem) -> Result<Box<dyn Prepared>>;
+
+    unsafe fn copy_rows(&self, stream: Stream, copy: &RowCopy) -> Result<()>;
+
+    /// Any strides, type and element-aligned address.
+    unsafe fn fill(&self, stream: Stream, tensor: Raw, value: f32) -> Result<()>;
+
+    /// `delta = rowsum(out × d_out) - d_lse`.
+    unsafe fn deltas(&self, stream: Stream, from: DeltaSource, d_out: Raw, delta: Raw)
+    -> Result<()>;
+
+    /// `d_sinks[h] = -Σ exp(sinks[h] - lse[row, h]) × delta[row, h]`, summed in a fixed order over
+    /// the rows whose LSE is not -inf. Both addresses hold one f32 for each head.
+    unsafe fn sink_gradient(
+        &self,
+        stream: Stream,
+        sinks: u64,
+        lse: Raw,
+        delta: Raw,
+        d_sinks: u64,
+    ) -> Result<()>;
+
+    /// Combines attention over two disjoint sets of keys. A side whose LSE is -inf adds nothing.
+    /// The outs are of one type, with any strides and element-aligned addresses.
+    unsafe fn merge(&self, stream: Stream, parts: [Partial; 2], merged: Partial) -> Result<()>;
+}

@@ -1,0 +1,25 @@
+//! The largest inputs that the crate accepts. Anything larger is an [`Error::Limit`].
+
+use crate::{Error, Result};
+
+/// Rows of a batch, padding included, over all ranks.
+pub const MAX_TOKENS: usize = 1 << 26;
+/// Documents in one row of a batch, empty ones included.
+pub const MAX_DOCUMENTS: usize = 1 << 24;
+/// Query heads.
+pub const MAX_HEADS: usize = 1024;
+/// Elements of one head. GPUs stop at 256.
+pub const MAX_HEAD_DIM: usize = 1024;
+/// Ranks in one group.
+pub const MAX_RANKS: usize = 4096;
+/// Ancestors of one document.
+pub const MAX_PREFIX_DEPTH: usize = 64;
+
+/// Returns `value` if it is at most `limit`.
+pub(crate) fn check(what: &'static str, value: impl TryInto<u128>, limit: usize) -> Result<usize> {
+    let value = value.try_into().unwrap_or(u128::MAX);
+    if value > limit as u128 {
+        return Err(Error::Limit { what, value, limit });
+    }
+    Ok(value as usize)
+}

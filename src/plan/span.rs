@@ -1,0 +1,54 @@
+//! What a device is told about a mask: an interval for each row, run-length encoded.
+
+use std::ops::Range;
+
+/// One end of a span's intervals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Edge {
+    /// The column for the span's first row.
+    pub column: u32,
+    /// Whether the column grows by one with each row, or stays.
+    pub moves: bool,
+}
+
+impl Edge {
+    #[inline]
+    pub fn after(self, rows: u32) -> u32 {
+        self.column + if self.moves { rows } else { 0 }
+    }
+}
+
+/// Consecutive rows, each of which meets one non-empty interval of columns.
+///
+/// Rows are queries and columns keys, or the reverse. A causal document is one span either way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub rows: Range<u32>,
+    pub start: Edge,
+    pub end: Edge,
+}
+
+impl Span {
+    /// The columns that `row`, one of this span's, meets.
+    #[inline]
+    pub fn interval(&self, row: u32) -> Range<u32> {
+        let later = row - self.rows.start;
+        self.start.after(later)..self.end.after(later)
+    }
+
+    /// The number of (row, column) pairs.
+    pub fn pairs(&self) -> u64 {
+        let width = |row| self.interval(row).len() as u64;
+        (width(self.rows.start) + width(self.rows.end - 1)) * self.rows.len() as u64 / 2
+    }
+}
+
+/// Which of a rank's queries see which keys of one block. Both lists describe the same pairs.
+///
+/// Each is sorted by first row. Spans share rows only under shared prefixes and prefix-LM, and then
+/// their intervals are disjoint. A row may be in no span.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Visibility {
+    pub by_query: Vec<Span>,
+    pub by_key: Vec<Span>,
+}
