@@ -191,8 +191,13 @@ pub(crate) trait Kernels: Send + Sync {
     unsafe fn fill(&self, stream: Stream, tensor: Raw, value: f32) -> Result<()>;
 
     /// `delta = rowsum(out × d_out) - d_lse`.
-    unsafe fn deltas(&self, stream: Stream, from: DeltaSource, d_out: Raw, delta: Raw)
-    -> Result<()>;
+    unsafe fn deltas(
+        &self,
+        stream: Stream,
+        from: DeltaSource,
+        d_out: Raw,
+        delta: Raw,
+    ) -> Result<()>;
 
     /// `d_sinks[h] = -Σ exp(sinks[h] - lse[row, h]) × delta[row, h]`, summed in a fixed order over
     /// the rows whose LSE is not -inf. Both addresses hold one f32 for each head.

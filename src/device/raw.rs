@@ -45,7 +45,8 @@ impl Raw {
 
     #[inline]
     pub fn address_of(&self, row: usize, head: usize) -> u64 {
-        self.address + ((row * self.row_stride + head * self.head_stride) * self.dtype.size()) as u64
+        self.address
+            + ((row * self.row_stride + head * self.head_stride) * self.dtype.size()) as u64
     }
 
     pub fn slice_rows(self, rows: Range<usize>) -> Self {

@@ -1,0 +1,184 @@
+//! How ranks reach each other.
+
+mod nccl;
+mod threads;
+
+pub use nccl::*;
+pub use threads::*;
+
+use cudarc::driver::sys::CUstream;
+
+use crate::device::runtime::{Place, Stream};
+use crate::{Device, Error, Result};
+
+/// One rank's link to the others of its group.
+///
+/// The crate has [`Solo`], [`Threads`] and [`Nccl`]. For your own, three methods are enough. A
+/// faulty implementation can give wrong numbers, but safe code cannot break memory safety here.
+pub trait Communicator: Send + Sync + 'static {
+    /// This rank's index, below [`size`](Self::size).
+    fn rank(&self) -> usize;
+
+    /// The number of ranks.
+    fn size(&self) -> usize;
+
+    /// Performs all the sends and receives together, in the order of the exchange's stream: work
+    /// enqueued there afterwards finds the data. It need not wait for the device.
+    ///
+    /// Messages between two ranks match first in, first out. None is empty or addressed to this
+    /// rank. A rank with nothing to move skips the call.
+    fn exchange(&self, exchange: Exchange<'_>) -> Result<()>;
+
+    /// Fails, from then on, once any rank of the group is known to have failed.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Tells the other ranks that this one has failed, so that they stop waiting for it.
+    fn abort(&self, _cause: &Error) {}
+
+    /// How many of a GPU's multiprocessors transfers use. Attention leaves them free meanwhile.
+    fn multiprocessors(&self) -> usize {
+        0
+    }
+}
+
+impl<C: Communicator + ?Sized> Communicator for std::sync::Arc<C> {
+    fn rank(&self) -> usize {
+        (**self).rank()
+    }
+
+    fn size(&self) -> usize {
+        (**self).size()
+    }
+
+    fn exchange(&self, exchange: Exchange<'_>) -> Result<()> {
+        (**self).exchange(exchange)
+    }
+
+    fn check(&self) -> Result<()> {
+        (**self).check()
+    }
+
+    fn abort(&self, cause: &Error) {
+        (**self).abort(cause);
+    }
+
+    fn multiprocessors(&self) -> usize {
+        (**self).multiprocessors()
+    }
+}
+
+/// The communicator of a single rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Solo;
+
+impl Communicator for Solo {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        1
+    }
+
+    fn exchange(&self, _exchange: Exchange<'_>) -> Result<()> {
+        Err(Error::Communication("a single rank has no one to exchange with".into()))
+    }
+}
+
+/// Sends and receives that must progress together.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Exchange<'a> {
+    /// Equal in the exchanges at both ends of a message if the ranks make the same calls in the
+    /// same order. A transport that can compare tags should.
+    pub tag: u64,
+    /// What this rank sends.
+    pub sends: Vec<Outgoing<'a>>,
+    /// What this rank receives.
+    pub receives: Vec<Incoming<'a>>,
+}
+
+/// Contiguous device memory to be sent to a rank.
+#[derive(Debug)]
+pub struct Outgoing<'a>(pub(crate) Message<'a>);
+
+/// Contiguous device memory to be filled by a rank.
+#[derive(Debug)]
+pub struct Incoming<'a>(pub(crate) Message<'a>);
+
+/// What the two directions of a transfer have in common.
+///
+/// The memory is valid in the order of the stream, for work enqueued before the exchange returns.
+#[derive(Debug)]
+pub struct Message<'a> {
+    pub(crate) peer: usize,
+    pub(crate) address: u64,
+    pub(crate) bytes: usize,
+    pub(crate) device: &'a Device,
+    /// The same for all messages of an exchange.
+    pub(crate) stream: Stream,
+}
+
+impl Message<'_> {
+    /// The rank at the other end.
+    pub fn peer(&self) -> usize {
+        self.peer
+    }
+
+    /// The size in bytes.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The device address.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The stream that orders the exchange, if the device is a GPU.
+    pub fn cuda_stream(&self) -> Option<CUstream> {
+        matches!(self.device.runtime.place(), Place::Cuda { .. })
+            .then_some(self.stream.0 as CUstream)
+    }
+}
+
+impl Outgoing<'_> {
+    /// Waits for the data and copies it to the host, for transports that cannot reach the device.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let mut data = vec![0; self.bytes];
+        // SAFETY: the message's memory is valid and unchanging on its stream.
+        unsafe { self.device.runtime.read(self.stream, &mut data, self.address)? };
+        Ok(data)
+    }
+}
+
+impl Incoming<'_> {
+    /// Fills the message from the host.
+    pub fn write(&mut self, data: &[u8]) -> Result<()> {
+        if data.len() != self.bytes {
+            let (peer, sent, bytes) = (self.peer, data.len(), self.bytes);
+            let problem = format!("rank {peer} sent {sent} bytes where {bytes} were expected");
+            return Err(Error::Communication(problem));
+        }
+        // SAFETY: the lengths are equal, and nothing else uses the message's memory on its stream.
+        unsafe { self.device.runtime.write(self.stream, self.address, data) }
+    }
+}
+
+impl<'a> std::ops::Deref for Outgoing<'a> {
+    type Target = Message<'a>;
+
+    fn deref(&self) -> &Message<'a> {
+        &self.0
+    }
+}
+
+impl<'a> std::ops::Deref for Incoming<'a> {
+    type Target = Message<'a>;
+
+    fn deref(&self) -> &Message<'a> {
+        &self.0
+    }
+}

@@ -1,0 +1,240 @@
+//! The settings of one kind of attention layer.
+
+use crate::limits::{self, MAX_HEAD_DIM, MAX_HEADS};
+use crate::{Error, Result};
+
+/// How ranks exchange what they need of each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Local keys first, then each other rank's in turn. Uses the least memory.
+    Ring,
+    /// All needed keys at once, for `heads_k_stride` KV heads at a time. Nothing is merged.
+    AllGather,
+    /// All-to-all from token shards to head shards, and back.
+    Ulysses,
+    /// Ulysses inside each node, and a ring between nodes.
+    Hybrid {
+        /// Consecutive ranks that form a node. Divides the number of ranks.
+        ranks_per_node: usize,
+    },
+}
+
+impl std::fmt::Display for Strategy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Ring => "ring",
+            Self::AllGather => "all-gather",
+            Self::Ulysses => "ulysses",
+            Self::Hybrid { .. } => "hybrid",
+        })
+    }
+}
+
+/// The speeds that the cost model assumes. They steer the automatic choice, and nothing else.
+///
+/// The default is a round model of H100 nodes of eight, with NVLink and 400 Gb/s for each GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cluster {
+    /// Consecutive ranks that share a node.
+    pub ranks_per_node: usize,
+    /// What one rank sends or receives inside its node, in GB/s.
+    pub node_gb_per_s: u32,
+    /// The same between nodes.
+    pub network_gb_per_s: u32,
+    /// The rate of attention on one rank, in TFLOP/s.
+    pub tflops: u32,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        Self { ranks_per_node: 8, node_gb_per_s: 300, network_gb_per_s: 40, tflops: 550 }
+    }
+}
+
+/// Which keys of its document a query sees. All the rules that are set must hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Mask {
+    pub causal: bool,
+    pub window_left: Option<usize>,
+    pub window_right: Option<usize>,
+    pub chunk: Option<usize>,
+}
+
+/// One kind of attention layer: heads, mask, score options and how ranks cooperate.
+///
+/// Values are checked when a plan or a sharding is made from it.
+///
+/// ```
+/// let config = ringattn::Config::new(32, 8, 128).causal().sliding_window(4096).softcap(50.0);
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Config {
+    pub(crate) heads: usize,
+    pub(crate) kv_heads: usize,
+    pub(crate) qk_dim: usize,
+    pub(crate) v_dim: usize,
+    pub(crate) mask: Mask,
+    pub(crate) scale: f32,
+    pub(crate) softcap: Option<f32>,
+    pub(crate) alibi_slopes: Option<Vec<f32>>,
+    pub(crate) dropout: f32,
+    pub(crate) strategy: Option<Strategy>,
+    pub(crate) heads_k_stride: Option<usize>,
+    pub(crate) memory_budget: Option<usize>,
+    pub(crate) cluster: Cluster,
+    zero_window: bool,
+}
+
+impl Config {
+    /// Full attention with `heads` query heads over `kv_heads` key and value heads.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self {
+            heads,
+            kv_heads,
+            qk_dim: head_dim,
+            v_dim: head_dim,
+            mask: Mask::default(),
+            scale: (head_dim as f64).powf(-0.5) as f32,
+            softcap: None,
+            alibi_slopes: None,
+            dropout: 0.0,
+            strategy: None,
+            heads_k_stride: None,
+            memory_budget: None,
+            cluster: Cluster::default(),
+            zero_window: false,
+        }
+    }
+
+    /// Gives v and out a head dim of their own.
+    pub fn v_dim(self, v_dim: usize) -> Self {
+        Self { v_dim, ..self }
+    }
+
+    /// A query sees no later key.
+    pub fn causal(self) -> Self {
+        Self { mask: Mask { causal: true, ..self.mask }, ..self }
+    }
+
+    /// A query sees at most `keys` earlier keys, besides its own.
+    pub fn window_left(self, keys: usize) -> Self {
+        Self { mask: Mask { window_left: Some(keys), ..self.mask }, zero_window: false, ..self }
+    }
+
+    /// A query sees at most `keys` later keys.
+    pub fn window_right(self, keys: usize) -> Self {
+        Self { mask: Mask { window_right: Some(keys), ..self.mask }, ..self }
+    }
+
+    /// The left window as model configs count it, with the query's own key: `window_left(keys - 1)`.
+    pub fn sliding_window(self, keys: usize) -> Self {
+        Self { zero_window: keys == 0, ..self.window_left(keys.saturating_sub(1)) }
+    }
+
+    /// A query sees only keys in its own chunk. Chunks of `tokens` positions start at position 0.
+    pub fn chunked(self, tokens: usize) -> Self {
+        Self { mask: Mask { chunk: Some(tokens), ..self.mask }, ..self }
+    }
+
+    /// The positive factor of `q·k`. The default is `head_dim^-0.5`.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Replaces each scaled score `s` with `cap × tanh(s / cap)`.
+    pub fn softcap(self, cap: f32) -> Self {
+        Self { softcap: Some(cap), ..self }
+    }
+
+    /// Subtracts `slope × |distance|` from each score, after softcap. One slope for each query head.
+    pub fn alibi(self, slopes: impl Into<Vec<f32>>) -> Self {
+        Self { alibi_slopes: Some(slopes.into()), ..self }
+    }
+
+    /// Drops this share of the probabilities. Each call then needs a [seed](crate::Inputs::seed).
+    pub fn dropout(self, probability: f32) -> Self {
+        Self { dropout: probability, ..self }
+    }
+
+    /// Overrides the automatic choice of strategy.
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy: Some(strategy), ..self }
+    }
+
+    /// Overrides the automatic choice of how many KV heads travel at once. Divides `kv_heads`.
+    /// Larger means fewer launches and more memory.
+    pub fn heads_k_stride(self, kv_heads: usize) -> Self {
+        Self { heads_k_stride: Some(kv_heads), ..self }
+    }
+
+    /// Bounds each rank's [exchange buffers](crate::RankCost::buffer_bytes), counted for 16-bit
+    /// tensors. Planning fails if no allowed choice fits.
+    pub fn memory_budget(self, bytes: usize) -> Self {
+        Self { memory_budget: Some(bytes), ..self }
+    }
+
+    /// Describes the machines, for the automatic choice.
+    pub fn cluster(self, cluster: Cluster) -> Self {
+        Self { cluster, ..self }
+    }
+
+    /// Query heads for each KV head.
+    pub(crate) fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let counts = [
+            ("heads", self.heads),
+            ("kv_heads", self.kv_heads),
+            ("head_dim", self.qk_dim),
+            ("v_dim", self.v_dim),
+            ("sliding_window", usize::from(!self.zero_window)),
+            ("the chunk size", self.mask.chunk.unwrap_or(1)),
+            ("the cluster's ranks_per_node", self.cluster.ranks_per_node),
+            ("the cluster's node_gb_per_s", self.cluster.node_gb_per_s as usize),
+            ("the cluster's network_gb_per_s", self.cluster.network_gb_per_s as usize),
+            ("the cluster's tflops", self.cluster.tflops as usize),
+        ];
+        if let Some((name, _)) = counts.into_iter().find(|&(_, count)| count == 0) {
+            return Err(Error::invalid(name, 0, "at least 1"));
+        }
+        limits::check("heads", self.heads, MAX_HEADS)?;
+        limits::check("elements of a head", self.qk_dim.max(self.v_dim), MAX_HEAD_DIM)?;
+        check_divisor("kv_heads", self.kv_heads, "heads", self.heads)?;
+        if let Some(stride) = self.heads_k_stride {
+            check_divisor("heads_k_stride", stride, "kv_heads", self.kv_heads)?;
+        }
+        self.check_scores()
+    }
+
+    fn check_scores(&self) -> Result<()> {
+        // The range keeps the factors that kernels derive, such as scale / softcap, normal in f32.
+        for (name, value) in [("scale", self.scale), ("softcap", self.softcap.unwrap_or(1.0))] {
+            if !(1e-12..=1e12).contains(&value) {
+                return Err(Error::invalid(name, value, "from 1e-12 to 1e12"));
+            }
+        }
+        if !(0.0..1.0).contains(&self.dropout) {
+            return Err(Error::invalid("dropout", self.dropout, "at least 0 and below 1"));
+        }
+        let Some(slopes) = &self.alibi_slopes else { return Ok(()) };
+        if slopes.len() != self.heads {
+            let expected = format!("{}, the number of heads", self.heads);
+            return Err(Error::invalid("the number of ALiBi slopes", slopes.len(), expected));
+        }
+        match slopes.iter().find(|slope| !(-1e12..=1e12).contains(*slope)) {
+            Some(slope) => Err(Error::invalid("an ALiBi slope", slope, "from -1e12 to 1e12")),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn check_divisor(name: &'static str, part: usize, of: &str, whole: usize) -> Result<()> {
+    if whole.checked_rem(part) != Some(0) {
+        return Err(Error::invalid(name, part, format!("a divisor of {of} ({whole})")));
+    }
+    Ok(())
+}

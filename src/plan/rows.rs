@@ -1,0 +1,120 @@
+//! Sets of rows, kept as ascending runs.
+
+use std::ops::Range;
+
+/// A set of rows. A tensor that holds just these rows keeps them in ascending order, so the `i`th
+/// is at *local* row `i`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Rows {
+    /// Ascending, non-empty and never touching.
+    runs: Vec<Range<u32>>,
+    /// The local row at which each run starts.
+    locals: Vec<u32>,
+    len: u32,
+}
+
+impl Rows {
+    /// The union of ranges in any order.
+    pub fn union(mut ranges: Vec<Range<u32>>) -> Self {
+        ranges.sort_by_key(|range| range.start);
+        ranges.into_iter().collect()
+    }
+
+    /// Adds a range that starts no earlier than the last one did.
+    pub fn push(&mut self, range: Range<u32>) {
+        if range.is_empty() {
+            return;
+        }
+        match self.runs.last_mut() {
+            Some(last) if range.start <= last.end => {
+                self.len += range.end.saturating_sub(last.end);
+                last.end = last.end.max(range.end);
+            }
+            _ => {
+                self.locals.push(self.len);
+                self.len += range.end - range.start;
+                self.runs.push(range);
+            }
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn runs(&self) -> &[Range<u32>] {
+        &self.runs
+    }
+
+    /// Each run, with its first local row.
+    pub fn located_runs(&self) -> impl Iterator<Item = (Range<u32>, u32)> {
+        self.runs.iter().cloned().zip(self.locals.iter().copied())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        self.runs.iter().flat_map(|run| run.start as usize..run.end as usize)
+    }
+
+    /// The parts of the set inside `range`, each with its first local row.
+    pub fn within(&self, range: Range<u32>) -> impl Iterator<Item = (Range<u32>, u32)> {
+        let first = self.runs.partition_point(|run| run.end <= range.start);
+        let clipped =
+            self.runs[first..].iter().zip(&self.locals[first..]).map(move |(run, local)| {
+                let start = run.start.max(range.start);
+                (start..run.end.min(range.end), local + (start - run.start))
+            });
+        clipped.take_while(|(run, _)| !run.is_empty())
+    }
+
+    /// How the count of members below `row` behaves from `row` on.
+    pub fn count_below(&self, row: u32) -> Count {
+        let index = self.runs.partition_point(|run| run.end <= row);
+        let Some(run) = self.runs.get(index) else {
+            return Count { value: self.len, grows: false, steady_for: u32::MAX };
+        };
+        let grows = run.start <= row;
+        Count {
+            value: self.locals[index] + row.saturating_sub(run.start),
+            grows,
+            steady_for: if grows { run.end - row } else { run.start - row },
+        }
+    }
+
+    pub fn intersection(&self, other: &Self) -> Self {
+        other.runs.iter().flat_map(|run| self.within(run.clone())).map(|(run, _)| run).collect()
+    }
+
+    /// The local rows of those members that are in `other` too.
+    pub fn locate(&self, other: &Self) -> Self {
+        let parts = other.runs.iter().flat_map(|run| self.within(run.clone()));
+        parts.map(|(run, local)| local..local + run.len() as u32).collect()
+    }
+}
+
+/// See [`Rows::count_below`].
+pub(crate) struct Count {
+    pub value: u32,
+    /// Whether the count grows with each row, or stays.
+    pub grows: bool,
+    /// For how many more rows it goes on like that.
+    pub steady_for: u32,
+}
+
+impl From<Range<usize>> for Rows {
+    fn from(range: Range<usize>) -> Self {
+        std::iter::once(range.start as u32..range.end as u32).collect()
+    }
+}
+
+/// From ranges in ascending order of their starts.
+impl FromIterator<Range<u32>> for Rows {
+    fn from_iter<I: IntoIterator<Item = Range<u32>>>(ranges: I) -> Self {
+        let mut rows = Self::default();
+        ranges.into_iter().for_each(|range| rows.push(range));
+        rows
+    }
+}

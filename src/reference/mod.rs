@@ -1,0 +1,1 @@
+//! Attention in float64, written from the definition.

@@ -1,0 +1,1 @@
+//! Batch, loss and sampling helpers for sequence-parallel training.
