@@ -1,5 +1,6 @@
 //! How ranks reach each other.
 
+mod failure;
 mod nccl;
 mod threads;
 
