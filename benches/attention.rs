@@ -1,3 +1,6 @@
-//! Entry point.
+//! Benchmarks.
+
+#[path = "../examples/support/workloads.rs"]
+mod workloads;
 
 fn main() {}
