@@ -1,0 +1,34 @@
+# Sourced by the other scripts: enters the repository, and fetches pinned tools into .tools.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+tools=$PWD/.tools
+
+# wheels FOLDER REQUIREMENT...: makes .tools/FOLDER hold these Python packages.
+wheels() {
+  local folder=$tools/$1
+  shift
+  if [[ ! -f $folder/pins || $(<"$folder/pins") != "$*" ]]; then
+    echo "Fetching $* into $folder" >&2
+    rm -rf "$folder"
+    PIP_ROOT_USER_ACTION=ignore \
+      python3 -m pip install --quiet --disable-pip-version-check --target "$folder" "$@" >&2
+    echo "$*" >"$folder/pins"
+  fi
+}
+
+# nvcc, its headers and the disassembler. build.rs looks here if it finds no toolkit.
+fetch_cuda() {
+  wheels cuda nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88 nvidia-cuda-runtime==13.0.96 \
+    nvidia-cuda-cccl==13.0.85 nvidia-cuda-{cuobjdump,nvdisasm}==13.5.76
+}
+
+# Searches as build/nvcc.rs does.
+ensure_nvcc() {
+  local path=${CUDA_HOME:+$CUDA_HOME/bin:}${CUDA_PATH:+$CUDA_PATH/bin:}$PATH:/usr/local/cuda/bin
+  [[ -n ${NVCC:-} || ${RINGATTN_ARCHS:-} == none || -n $(PATH=$path type -P nvcc) ]] || fetch_cuda
+}
+
+fetch_nccl() {
+  wheels nccl nvidia-nccl-cu13==2.28.9
+}
