@@ -1,6 +1,7 @@
 //! The settings of one kind of attention layer.
 
 use crate::limits::{self, MAX_HEAD_DIM, MAX_HEADS};
+use crate::mask::Mask;
 use crate::{Error, Result};
 
 /// How ranks exchange what they need of each other.
@@ -50,15 +51,6 @@ impl Default for Cluster {
     fn default() -> Self {
         Self { ranks_per_node: 8, node_gb_per_s: 300, network_gb_per_s: 40, tflops: 550 }
     }
-}
-
-/// Which keys of its document a query sees. All the rules that are set must hold.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Mask {
-    pub causal: bool,
-    pub window_left: Option<usize>,
-    pub window_right: Option<usize>,
-    pub chunk: Option<usize>,
 }
 
 /// One kind of attention layer: heads, mask, score options and how ranks cooperate.

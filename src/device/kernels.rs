@@ -11,27 +11,7 @@ use super::raw::Raw;
 use super::runtime::Stream;
 use crate::Result;
 use crate::dropout::Dropout;
-use crate::plan::span::Visibility;
-
-/// A row's identity in the batch, for the options that depend on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub(crate) struct Token {
-    /// Keys the dropout mask.
-    pub index: u32,
-    /// ALiBi's distance is the difference of a query's and a key's.
-    pub position: i32,
-}
-
-/// The keys that one launch attends to.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct KeyBlock {
-    /// May be 0.
-    pub keys: usize,
-    pub visibility: Visibility,
-    /// One for each key with ALiBi or dropout, else empty.
-    pub tokens: Vec<Token>,
-}
+pub(crate) use crate::plan::span::{KeyBlock, Pass, Token};
 
 /// All that is fixed when a plan is made: one set of queries, and the blocks they meet in turn.
 #[derive(Clone, Debug)]
@@ -114,12 +94,6 @@ pub(crate) struct DeltaSource {
     pub out: Raw,
     /// A statistic.
     pub d_lse: Option<Raw>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pass {
-    Forward,
-    Backward,
 }
 
 /// A [`Problem`] cut into one device's work. Immutable: launches keep their state in scratch.

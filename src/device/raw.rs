@@ -38,6 +38,11 @@ impl Raw {
         self.shape().contains(&0)
     }
 
+    pub fn is_dense(&self) -> bool {
+        (self.heads <= 1 || self.head_stride == self.dim)
+            && (self.rows <= 1 || self.row_stride == self.heads * self.dim)
+    }
+
     /// The size of the elements alone, without the gaps that strides leave.
     pub fn bytes(&self) -> usize {
         self.rows * self.heads * self.dim * self.dtype.size()

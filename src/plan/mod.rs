@@ -1,5 +1,21 @@
-//! Planning: pure functions from documents, a mask and a sharding to work and transfers.
+//! Planning: pure functions from a sharded batch and a config to each rank's work and transfers.
+//!
+//! A [`Schedule`] splits a batch into [parts](part), groups ranks into [teams](teams) that trade
+//! tokens for [heads](heads), and [costs](cost) the choices. A rank's [itinerary](itinerary) then
+//! lists its stages. Every rank derives the same schedule, in integer arithmetic.
 #![forbid(unsafe_code)]
 
-pub(crate) mod rows;
+pub(crate) mod buffers;
+mod cost;
+pub(crate) mod heads;
+pub(crate) mod itinerary;
+pub(crate) mod part;
+mod restrict;
+mod schedule;
 pub(crate) mod span;
+mod teams;
+#[cfg(test)]
+mod tests;
+
+pub use cost::RankCost;
+pub use schedule::Schedule;

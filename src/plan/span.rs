@@ -52,3 +52,29 @@ pub(crate) struct Visibility {
     pub by_query: Vec<Span>,
     pub by_key: Vec<Span>,
 }
+
+/// A row's identity in the batch, for the options that depend on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Token {
+    /// Keys the dropout mask.
+    pub index: u32,
+    /// ALiBi's distance is the difference of a query's and a key's.
+    pub position: i32,
+}
+
+/// The keys that one launch attends to.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct KeyBlock {
+    /// May be 0.
+    pub keys: usize,
+    pub visibility: Visibility,
+    /// One for each key with ALiBi or dropout, else empty.
+    pub tokens: Vec<Token>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pass {
+    Forward,
+    Backward,
+}

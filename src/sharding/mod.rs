@@ -2,12 +2,15 @@
 #![forbid(unsafe_code)]
 
 mod balanced;
+mod batch;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use batch::Batch;
+
 use crate::limits::{self, MAX_RANKS};
-use crate::plan::rows::Rows;
+use crate::rows::Rows;
 use crate::{Config, Documents, Error, Result};
 
 /// An assignment of a sequence's tokens to ranks. Clones are cheap.

@@ -63,12 +63,15 @@ impl Tensor {
 
     /// A tensor of zeros.
     pub fn zeros(device: &Device, dtype: DType, shape: impl Into<Layout>) -> Result<Self> {
-        let tensor = Self::unwritten(device, dtype, shape)?;
-        if !tensor.raw.is_empty() {
-            // SAFETY: the memory is fresh, and is freed in the order of the same stream.
-            unsafe { device.kernels.fill(device.runtime.stream(), tensor.raw, 0.0)? };
+        Self::unwritten(device, dtype, shape)?.zeroed()
+    }
+
+    pub(crate) fn zeroed(self) -> Result<Self> {
+        if !self.raw.is_empty() {
+            // SAFETY: this owns the memory, which is used and freed in the order of this stream.
+            unsafe { self.device.kernels.fill(self.device.runtime.stream(), self.raw, 0.0)? };
         }
-        Ok(tensor)
+        Ok(self)
     }
 
     pub(crate) fn unwritten(

@@ -6,7 +6,7 @@ use super::Tensor;
 use crate::device::kernels::{RowCopy, Run, Selection};
 use crate::device::raw::Raw;
 use crate::device::runtime::{Buffer, Runtime};
-use crate::plan::rows::Rows;
+use crate::rows::Rows;
 use crate::{Device, Result, View};
 
 /// A set of rows whose runs, if there are several, are in a [`RunTable`].

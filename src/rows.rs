@@ -52,7 +52,11 @@ impl Rows {
 
     /// Each run, with its first local row.
     pub fn located_runs(&self) -> impl Iterator<Item = (Range<u32>, u32)> {
-        self.runs.iter().cloned().zip(self.locals.iter().copied())
+        self.located_runs_from(0)
+    }
+
+    fn located_runs_from(&self, first: usize) -> impl Iterator<Item = (Range<u32>, u32)> {
+        self.runs[first..].iter().cloned().zip(self.locals[first..].iter().copied())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = usize> {
@@ -63,11 +67,21 @@ impl Rows {
     pub fn within(&self, range: Range<u32>) -> impl Iterator<Item = (Range<u32>, u32)> {
         let first = self.runs.partition_point(|run| run.end <= range.start);
         let clipped =
-            self.runs[first..].iter().zip(&self.locals[first..]).map(move |(run, local)| {
+            self.located_runs_from(first).map(move |(run, local)| {
                 let start = run.start.max(range.start);
                 (start..run.end.min(range.end), local + (start - run.start))
             });
         clipped.take_while(|(run, _)| !run.is_empty())
+    }
+
+    /// The members at these local rows.
+    pub fn select(&self, locals: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        let first = self.locals.partition_point(|&local| local <= locals.start).saturating_sub(1);
+        let clipped = self.located_runs_from(first).map(move |(run, local)| {
+            let (skipped, wanted) = (locals.start.saturating_sub(local), locals.end.saturating_sub(local));
+            run.start + skipped..run.end.min(run.start + wanted)
+        });
+        clipped.take_while(|run| !run.is_empty())
     }
 
     /// How the count of members below `row` behaves from `row` on.
@@ -86,6 +100,19 @@ impl Rows {
 
     pub fn intersection(&self, other: &Self) -> Self {
         other.runs.iter().flat_map(|run| self.within(run.clone())).map(|(run, _)| run).collect()
+    }
+
+    pub fn difference(&self, other: &Self) -> Self {
+        let mut rest = Self::default();
+        for run in &self.runs {
+            let mut start = run.start;
+            for (taken, _) in other.within(run.clone()) {
+                rest.push(start..taken.start);
+                start = taken.end;
+            }
+            rest.push(start..run.end);
+        }
+        rest
     }
 
     /// The local rows of those members that are in `other` too.

@@ -1,0 +1,195 @@
+//! What calls take and return, and the checks that stand between them and the kernels.
+
+use super::Plan;
+use crate::device::raw::Raw;
+use crate::dropout::Dropout;
+use crate::{AsView, DType, Device, Error, Result, Tensor, View};
+
+/// The inputs of one layer. Give the same ones to both passes.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Inputs<'a> {
+    q: View<'a>,
+    k: View<'a>,
+    v: View<'a>,
+    sinks: Option<View<'a>>,
+    seed: Option<u64>,
+}
+
+impl<'a> Inputs<'a> {
+    /// `q` is `[rows, heads, head_dim]`, `k` `[rows, kv_heads, head_dim]` and `v`
+    /// `[rows, kv_heads, v_dim]`, all of one type.
+    pub fn new(q: &'a impl AsView, k: &'a impl AsView, v: &'a impl AsView) -> Self {
+        Self { q: q.view(), k: k.view(), v: v.view(), sinks: None, seed: None }
+    }
+
+    /// Adds one logit for each head to the softmax's denominator: f32 `[heads]`, equal on all ranks.
+    pub fn sinks(self, sinks: &'a impl AsView) -> Self {
+        Self { sinks: Some(sinks.view()), ..self }
+    }
+
+    /// Seeds the dropout mask. Use a new seed for each layer and step, and the same on all ranks.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+}
+
+/// The result of the forward pass, and all that the backward pass needs of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Saved<T = Tensor> {
+    /// `[rows, heads, v_dim]`. A query that sees nothing, and padding, get 0.
+    pub out: T,
+    /// f32 `[heads, rows]`: the natural log of each softmax's denominator, the sink included.
+    /// Padding gets -inf.
+    pub lse: T,
+}
+
+/// The gradients that flow into the backward pass. A reference to `d_out` alone converts to it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Upstream<'a> {
+    d_out: View<'a>,
+    d_lse: Option<View<'a>>,
+}
+
+impl<'a> Upstream<'a> {
+    /// The gradient of [`Saved::out`].
+    pub fn new(d_out: &'a impl AsView) -> Self {
+        Self { d_out: d_out.view(), d_lse: None }
+    }
+
+    /// Adds the gradient of [`Saved::lse`].
+    pub fn lse(self, d_lse: &'a impl AsView) -> Self {
+        Self { d_lse: Some(d_lse.view()), ..self }
+    }
+}
+
+impl<'a, T: AsView> From<&'a T> for Upstream<'a> {
+    fn from(d_out: &'a T) -> Self {
+        Self::new(d_out)
+    }
+}
+
+/// The result of the backward pass. Each tensor has the shape and type of its input.
+#[derive(Clone, Copy, Debug)]
+pub struct Gradients<T = Tensor> {
+    /// Of this rank's queries.
+    pub q: T,
+    /// Of this rank's keys, with what all ranks' queries contribute.
+    pub k: T,
+    /// Of this rank's values, likewise.
+    pub v: T,
+    /// Present if the inputs have sinks. It covers this rank's rows alone: sum it over the ranks,
+    /// like the gradient of any parameter.
+    pub sinks: Option<T>,
+}
+
+/// Checks tensors against the shapes and the type of one call.
+pub(super) struct Checker<'a> {
+    pub device: &'a Device,
+    pub dtype: DType,
+}
+
+impl Checker<'_> {
+    pub fn tensor(&self, name: &'static str, tensor: &impl AsView, dtype: DType, shape: [usize; 3]) -> Result<Raw> {
+        let tensor = tensor.view().on(self.device, name)?;
+        if tensor.shape() != shape {
+            return Err(Error::tensor(name, format!("shape {:?}", tensor.shape()), format!("{shape:?}")));
+        }
+        if tensor.dtype != dtype {
+            return Err(Error::tensor(name, format!("type {}", tensor.dtype), dtype));
+        }
+        Ok(tensor)
+    }
+
+    /// A tensor that attention kernels read or write.
+    pub fn operand(&self, name: &'static str, tensor: &impl AsView, shape: [usize; 3]) -> Result<Raw> {
+        let tensor = self.tensor(name, tensor, self.dtype, shape)?;
+        if !tensor.is_empty() {
+            self.device.kernels.check_operand(name, &tensor)?;
+        }
+        Ok(tensor)
+    }
+
+    /// An f32 `[heads, rows]` matrix, returned as `[rows, heads, 1]`.
+    pub fn statistic(&self, name: &'static str, tensor: &impl AsView, [rows, heads, _]: [usize; 3]) -> Result<Raw> {
+        let tensor = self.tensor(name, tensor, DType::F32, [heads, rows, 1])?.transposed();
+        contiguous_rows(name, tensor)
+    }
+
+    /// An f32 `[heads]` vector.
+    pub fn per_head(&self, name: &'static str, tensor: &impl AsView, heads: usize) -> Result<Raw> {
+        contiguous_rows(name, self.tensor(name, tensor, DType::F32, [heads, 1, 1])?)
+    }
+}
+
+fn contiguous_rows(name: &'static str, tensor: Raw) -> Result<Raw> {
+    if tensor.rows > 1 && tensor.row_stride != 1 {
+        return Err(Error::tensor(name, format!("a last stride of {}", tensor.row_stride), 1));
+    }
+    Ok(Raw { row_stride: 1, ..tensor })
+}
+
+/// [`Inputs`] that suit a plan.
+pub(super) struct CheckedInputs {
+    pub q: Raw,
+    pub k: Raw,
+    pub v: Raw,
+    pub sinks: Option<Raw>,
+    pub dropout: Option<Dropout>,
+}
+
+impl Inputs<'_> {
+    pub(super) fn check<'a>(&self, plan: &Plan, device: &'a Device) -> Result<(CheckedInputs, Checker<'a>)> {
+        let (config, check) = (plan.config(), Checker { device, dtype: self.q.dtype() });
+        let dropout = match self.seed {
+            _ if config.dropout == 0.0 => None,
+            Some(seed) => Some(Dropout::new(config.dropout, seed)),
+            None => return Err(Error::invalid("the seed", "missing", "set when dropout is on")),
+        };
+        let inputs = CheckedInputs {
+            q: check.operand("q", &self.q, [plan.rows(), config.heads, config.qk_dim])?,
+            k: check.operand("k", &self.k, [plan.key_rows(), config.kv_heads, config.qk_dim])?,
+            v: check.operand("v", &self.v, [plan.key_rows(), config.kv_heads, config.v_dim])?,
+            sinks: self.sinks.as_ref().map(|sinks| check.per_head("sinks", sinks, config.heads)).transpose()?,
+            dropout,
+        };
+        Ok((inputs, check))
+    }
+}
+
+impl CheckedInputs {
+    pub fn out_shape(&self) -> [usize; 3] {
+        [self.q.rows, self.q.heads, self.v.dim]
+    }
+}
+
+impl<T: AsView> Saved<T> {
+    pub(super) fn check(&self, check: &Checker<'_>, shape: [usize; 3]) -> Result<Saved<Raw>> {
+        Ok(Saved { out: check.operand("out", &self.out, shape)?, lse: check.statistic("lse", &self.lse, shape)? })
+    }
+}
+
+impl Upstream<'_> {
+    /// Returns `d_out` and `d_lse`.
+    pub(super) fn check(&self, check: &Checker<'_>, shape: [usize; 3]) -> Result<(Raw, Option<Raw>)> {
+        let d_lse = self.d_lse.as_ref().map(|d_lse| check.statistic("d_lse", d_lse, shape));
+        Ok((check.operand("d_out", &self.d_out, shape)?, d_lse.transpose()?))
+    }
+}
+
+impl<T: AsView> Gradients<T> {
+    pub(super) fn check(&self, check: &Checker<'_>, inputs: &CheckedInputs) -> Result<Gradients<Raw>> {
+        if self.sinks.is_some() != inputs.sinks.is_some() {
+            let found = if self.sinks.is_some() { "present" } else { "missing" };
+            return Err(Error::invalid("d_sinks", found, "present exactly if the inputs have sinks"));
+        }
+        let sinks = self.sinks.as_ref().map(|sinks| check.per_head("d_sinks", sinks, inputs.q.heads));
+        Ok(Gradients {
+            q: check.operand("d_q", &self.q, inputs.q.shape())?,
+            k: check.operand("d_k", &self.k, inputs.k.shape())?,
+            v: check.operand("d_v", &self.v, inputs.v.shape())?,
+            sinks: sinks.transpose()?,
+        })
+    }
+}

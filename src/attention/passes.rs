@@ -1,0 +1,154 @@
+//! What the forward and the backward pass each add to the common walk.
+
+use super::arguments::CheckedInputs;
+use super::walk::{Launch, Site, Tensors, Walk};
+use super::{Gradients, Plan, Saved};
+use crate::device::kernels::{Backward, DeltaSource, Forward, Operands, Pass, RowCopy};
+use crate::device::raw::Raw;
+use crate::group::fingerprint;
+use crate::group::lanes::Lanes;
+use crate::plan::part::Side;
+use crate::{DType, Result};
+
+/// # Safety
+/// The tensors have the plan's shapes. In the order of the caller's stream they are valid, nothing
+/// else writes the inputs, and nothing else uses `saved`.
+pub(super) unsafe fn forward(plan: &Plan, inputs: &CheckedInputs, saved: Saved<Raw>) -> Result<()> {
+    let (group, dtype, pass) = (&plan.0.group, inputs.q.dtype, Pass::Forward);
+    let stream = group.device().runtime.stream();
+    let workspace = group.workspace(plan.workspace_bytes(dtype, pass))?;
+    for leg in &plan.0.legs {
+        let site = Site::new(plan, leg, &workspace, dtype, pass);
+        let covered = |side, tensor| site.covered(side, tensor);
+        let results = Tensors { by_query: [saved.out, saved.lse], by_key: [] }.map(covered);
+        // SAFETY: the caller vouches for the tensors.
+        unsafe { fill_padding(&site, results.iter().zip([0.0, f32::NEG_INFINITY]))? };
+        let walk = Walk {
+            site,
+            lanes: Lanes::open(group, &workspace, leg.itinerary.extents.exchanges(), tag(plan, inputs, pass))?,
+            inputs: Tensors { by_query: [inputs.q], by_key: [inputs.k, inputs.v] }.map(covered),
+            results,
+        };
+        let launch = |launch: Launch<1, 2, 0>| {
+            let Some(kernels) = &leg.kernels else { return Ok(()) };
+            let [out, lse] = launch.results.by_query;
+            let sinks = inputs.sinks.map(|sinks| sinks.address_of(launch.heads.query.start, 0));
+            let operands = operands(plan, &site, inputs, &launch);
+            // SAFETY: the walk hands out tensors that are this round's to read and write.
+            unsafe { kernels.forward(stream, &Forward { operands, sinks, out, lse }) }
+        };
+        // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
+        unsafe { walk.run(launch)? };
+    }
+    Ok(())
+}
+
+/// # Safety
+/// As for [`forward`], with `gradients` in the place of `saved`, which is an input here.
+pub(super) unsafe fn backward(
+    plan: &Plan,
+    inputs: &CheckedInputs,
+    saved: Saved<Raw>,
+    (d_out, d_lse): (Raw, Option<Raw>),
+    gradients: Gradients<Raw>,
+) -> Result<()> {
+    let (group, dtype, pass) = (&plan.0.group, inputs.q.dtype, Pass::Backward);
+    let (device_kernels, stream) = (&group.device().kernels, group.device().runtime.stream());
+    let workspace = group.workspace(plan.workspace_bytes(dtype, pass))?;
+    if let Some(d_sinks) = gradients.sinks {
+        // SAFETY: the caller vouches for the tensor.
+        unsafe { device_kernels.fill(stream, d_sinks, 0.0)? };
+    }
+    for leg in &plan.0.legs {
+        let site = Site::new(plan, leg, &workspace, dtype, pass);
+        let covered = |side, tensor| site.covered(side, tensor);
+        let results = Tensors { by_query: [gradients.q], by_key: [gradients.k, gradients.v] }.map(covered);
+        // SAFETY: the caller vouches for the tensors.
+        unsafe { fill_padding(&site, results.iter().map(|result| (result, 0.0)))? };
+
+        let rows = leg.itinerary.real_end[Side::Query as usize];
+        let real = |tensor| covered(Side::Query, tensor).slice_rows(0..rows);
+        let mut statistics = site.arena(site.buffers.statistics, 0);
+        let delta = statistics.tensor(DType::F32, [inputs.q.heads, rows, 1]).transposed();
+        let (lse, d_out) = (real(saved.lse), real(d_out));
+        let source = DeltaSource { out: real(saved.out), d_lse: d_lse.map(real) };
+        // Where rows move before they are used, delta moves in the place of the much larger out.
+        let regroups = leg.itinerary.extents.regroups;
+        if regroups && rows > 0 {
+            // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
+            unsafe { device_kernels.deltas(stream, source, d_out, delta)? };
+        }
+
+        let by_key = [inputs.k, inputs.v].map(|tensor| covered(Side::Key, tensor));
+        let walk = Walk {
+            site,
+            lanes: Lanes::open(group, &workspace, leg.itinerary.extents.exchanges(), tag(plan, inputs, pass))?,
+            inputs: Tensors { by_query: [real(inputs.q), d_out, lse, delta], by_key },
+            results,
+        };
+        let launch = |launch: Launch<4, 1, 2>| {
+            let Some(kernels) = &leg.kernels else { return Ok(()) };
+            let ([_, d_out, lse, delta], [d_k, d_v]) = (launch.inputs.by_query, launch.results.by_key);
+            let chunk = |tensor: Raw| tensor.slice_heads(launch.heads.query.clone());
+            let delta_from = (launch.block == 0 && !regroups)
+                .then(|| DeltaSource { out: chunk(source.out), d_lse: source.d_lse.map(chunk) });
+            let (operands, [d_q]) = (operands(plan, &site, inputs, &launch), launch.results.by_query);
+            // SAFETY: the walk hands out tensors that are this round's to read and write.
+            unsafe { kernels.backward(stream, &Backward { operands, d_out, lse, delta, delta_from, d_q, d_k, d_v }) }
+        };
+        // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
+        unsafe { walk.run(launch)? };
+
+        if let Some((sinks, d_sinks)) = inputs.sinks.zip(gradients.sinks).filter(|_| rows > 0) {
+            let share = statistics.tensor(DType::F32, d_sinks.shape());
+            let add = RowCopy { from: share.into(), to: d_sinks.into(), rows: share.rows, add: true };
+            // SAFETY: as above; the walk has written delta, and has ended in this stream's order.
+            unsafe {
+                device_kernels.sink_gradient(stream, sinks.address, lse, delta, share.address)?;
+                device_kernels.copy_rows(stream, &add)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Fills each result from its first padding row on. Real rows after that are written later.
+///
+/// # Safety
+/// The results cover the site's rows, and are the caller's to write on its stream.
+unsafe fn fill_padding(site: &Site<'_>, results: impl Iterator<Item = ((Side, Raw), f32)>) -> Result<()> {
+    let device = site.group.device();
+    for ((side, result), value) in results {
+        let padding = result.slice_rows(site.itinerary.first_padding[side as usize]..result.rows);
+        if !padding.is_empty() {
+            // SAFETY: these rows are part of the result.
+            unsafe { device.kernels.fill(device.runtime.stream(), padding, value)? };
+        }
+    }
+    Ok(())
+}
+
+fn operands<const I: usize, const Q: usize, const K: usize>(
+    plan: &Plan,
+    site: &Site<'_>,
+    inputs: &CheckedInputs,
+    launch: &Launch<I, Q, K>,
+) -> Operands {
+    let (first_head, [k, v]) = (launch.heads.query.start, launch.inputs.by_key);
+    let slopes = plan.0.alibi_slopes.as_ref();
+    Operands {
+        block: launch.block,
+        q: launch.inputs.by_query[0],
+        k,
+        v,
+        alibi_slopes: slopes.map(|slopes| slopes.address() + (first_head * size_of::<f32>()) as u64),
+        dropout: inputs.dropout,
+        first_head,
+        scratch: site.scratch(),
+        spare_multiprocessors: launch.spare_multiprocessors,
+    }
+}
+
+fn tag(plan: &Plan, inputs: &CheckedInputs, pass: Pass) -> u64 {
+    fingerprint((plan.0.fingerprint, pass, inputs.q.dtype, inputs.sinks.is_some()))
+}

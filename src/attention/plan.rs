@@ -1,0 +1,167 @@
+//! A schedule made ready for one rank's device.
+
+use std::sync::Arc;
+
+use crate::device::kernels::{Pass, Prepared, Problem};
+use crate::device::runtime::Buffer;
+use crate::group::fingerprint;
+use crate::plan::buffers::Buffers;
+use crate::plan::itinerary::Itinerary;
+use crate::tensor::select::{Pick, RunTable};
+use crate::{Batch, Config, DType, Error, Group, RankCost, Result, Schedule, Strategy};
+
+/// One rank's work for one kind of layer on one batch. Clones are cheap.
+///
+/// A plan never changes. Build it once, and use it for every such layer and for both passes, with
+/// the [`Attention`](crate::Attention) that made it. Any number of plans can be alive at once.
+#[derive(Clone)]
+pub struct Plan(pub(super) Arc<Planned>);
+
+pub(super) struct Planned {
+    pub group: Group,
+    config: Config,
+    strategy: Strategy,
+    heads_k_stride: usize,
+    cost: RankCost,
+    rows: [usize; 2],
+    pub fingerprint: u64,
+    pub legs: Vec<Leg>,
+    pub run_table: Buffer,
+    pub alibi_slopes: Option<Buffer>,
+}
+
+/// This rank's share of one part of the batch.
+pub(super) struct Leg {
+    pub itinerary: Itinerary<Pick>,
+    /// Absent if the rank has no queries or no heads to compute.
+    pub kernels: Option<Box<dyn Prepared>>,
+}
+
+impl Leg {
+    /// The exchange buffers, and the size of the workspace that holds them and then the scratch.
+    pub fn buffers(&self, config: &Config, dtype: DType, pass: Pass) -> (Buffers, usize) {
+        let buffers = Buffers::new(&self.itinerary.extents, config, dtype, pass);
+        let scratch = self.kernels.as_ref().map_or(0, |kernels| kernels.scratch_bytes(pass));
+        (buffers, buffers.bytes + scratch)
+    }
+}
+
+impl Plan {
+    pub(super) fn new(group: &Group, batch: Batch, config: &Config) -> Result<Self> {
+        let device = group.device();
+        config.check()?;
+        device.kernels.check_dims(config.qk_dim, config.v_dim)?;
+        group.check_ranks(batch.ranks())?;
+        let schedule = Schedule::new(&batch, config)?;
+        let fingerprint = agree(group, &batch, config)?;
+
+        let mut table = RunTable::default();
+        let itineraries = schedule.itineraries(group.rank(), |rows| table.pick(rows));
+        let legs = itineraries.into_iter().map(|(itinerary, work)| {
+            let problem = Problem {
+                queries: itinerary.held[0],
+                tokens: work.tokens,
+                blocks: work.blocks,
+                kv_heads: itinerary.extents.chunk.kv,
+                group: itinerary.heads.group(),
+                qk_dim: config.qk_dim,
+                v_dim: config.v_dim,
+                scale: config.scale,
+                softcap: config.softcap,
+            };
+            let computes = problem.queries > 0 && problem.kv_heads > 0;
+            let kernels = computes.then(|| device.kernels.prepare(problem)).transpose()?;
+            Ok(Leg { itinerary, kernels })
+        });
+        let upload = |slopes: &Vec<f32>| Buffer::upload(&device.runtime, bytemuck::cast_slice(slopes));
+        let plan = Self(Arc::new(Planned {
+            group: group.clone(),
+            config: config.clone(),
+            strategy: schedule.strategy(),
+            heads_k_stride: schedule.heads_k_stride(),
+            cost: schedule.cost(group.rank())?,
+            rows: [batch.rows_per_rank(), batch.key_rows_per_rank()].map(|rows| rows * batch.shardings.len()),
+            fingerprint,
+            legs: legs.collect::<Result<_>>()?,
+            run_table: table.upload(&device.runtime)?,
+            alibi_slopes: config.alibi_slopes.as_ref().map(upload).transpose()?,
+        }));
+        tracing::debug!(?plan, "planned attention");
+        Ok(plan)
+    }
+
+    /// The config that it was made from.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The strategy that was chosen or asked for.
+    pub fn strategy(&self) -> Strategy {
+        self.0.strategy
+    }
+
+    /// How many KV heads travel at once.
+    pub fn heads_k_stride(&self) -> usize {
+        self.0.heads_k_stride
+    }
+
+    /// The number of rows in this rank's q.
+    pub fn rows(&self) -> usize {
+        self.0.rows[0]
+    }
+
+    /// The number of rows in this rank's k and v.
+    pub fn key_rows(&self) -> usize {
+        self.0.rows[1]
+    }
+
+    /// This rank's work, traffic and buffers.
+    pub fn cost(&self) -> &RankCost {
+        &self.0.cost
+    }
+
+    /// The device memory that calls need besides their tensors. The handle keeps it between calls.
+    pub fn scratch_bytes(&self, dtype: DType) -> usize {
+        self.workspace_bytes(dtype, Pass::Forward).max(self.workspace_bytes(dtype, Pass::Backward))
+    }
+
+    pub(super) fn workspace_bytes(&self, dtype: DType, pass: Pass) -> usize {
+        let legs = self.0.legs.iter();
+        legs.map(|leg| leg.buffers(self.config(), dtype, pass).1).max().unwrap_or(0)
+    }
+}
+
+/// Compares what the ranks are about to plan, so that a difference is an error and not a hang.
+fn agree(group: &Group, batch: &Batch, config: &Config) -> Result<u64> {
+    if group.size() == 1 {
+        return Ok(0);
+    }
+    let documents = Vec::from_iter(batch.shardings.iter().map(|sharding| sharding.documents()));
+    let (subjects, mine): (Vec<_>, Vec<_>) = [
+        ("the version of ringattn", fingerprint(env!("CARGO_PKG_VERSION"))),
+        ("the documents", fingerprint(documents)),
+        ("the sharding", fingerprint((&batch.shardings, batch.sequential))),
+        // Debug prints every field, and floats exactly.
+        ("the config", fingerprint(format!("{config:?}"))),
+    ]
+    .into_iter()
+    .unzip();
+    for (rank, theirs) in group.gather_host(&mine, 0)?.chunks(mine.len()).enumerate() {
+        if let Some(subject) = (0..mine.len()).find(|&subject| mine[subject] != theirs[subject]) {
+            return Err(Error::Disagreement { rank, about: subjects[subject].into() });
+        }
+    }
+    Ok(fingerprint(mine))
+}
+
+impl std::fmt::Debug for Plan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Plan")
+            .field("group", &self.0.group)
+            .field("rows", &self.rows())
+            .field("strategy", &self.strategy())
+            .field("heads_k_stride", &self.heads_k_stride())
+            .field("cost", self.cost())
+            .finish_non_exhaustive()
+    }
+}

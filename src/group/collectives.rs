@@ -1,0 +1,188 @@
+//! Sums and gathers over a group. They use plain sends and receives, so every communicator has
+//! them, and they add in rank order, so every run and every rank gets the same bits.
+
+use super::lanes::Lanes;
+use super::transfer::{Arena, Transfer};
+use super::{Group, fingerprint};
+use crate::device::kernels::RowCopy;
+use crate::device::raw::Raw;
+use crate::rows::Rows;
+use crate::tensor::select::{Pick, RunTable, move_rows};
+use crate::{AsView, DType, Error, Result, Sharding, Tensor, ViewMut};
+
+/// How many elements [`Group::sum`] handles at a time, which bounds its memory.
+const SLAB: usize = 1 << 24;
+
+impl Group {
+    /// Replaces a dense tensor with its sum over all ranks, added in f32.
+    pub fn sum(&self, tensor: ViewMut<'_>) -> Result<()> {
+        self.guard(|| {
+            let tensor = tensor.view().on(self.device(), "the summed tensor")?;
+            if !tensor.is_dense() {
+                let strides = format!("strides {:?}", [tensor.row_stride, tensor.head_stride]);
+                return Err(Error::tensor("the summed tensor", strides, "a dense layout"));
+            }
+            if self.size() == 1 {
+                return Ok(());
+            }
+            let (dtype, elements) = (tensor.dtype, tensor.bytes() / tensor.dtype.size());
+            let (tag, whole) = (fingerprint(("sum", dtype, elements)), Pick::range(0..1));
+            for first in (0..elements).step_by(SLAB) {
+                let count = SLAB.min(elements - first);
+                // Cuts at multiples of 8 elements keep the pieces aligned for wide copies.
+                let cut = |rank: usize| (count * rank / self.size()).next_multiple_of(8).min(count);
+                let share = |rank: usize| {
+                    let address = tensor.address + ((first + cut(rank)) * dtype.size()) as u64;
+                    Raw::dense(address, dtype, [1, 1, cut(rank + 1) - cut(rank)])
+                };
+                let (mine, mut spread) = (share(self.rank()), Transfer::new(0));
+                for rank in (0..self.size()).filter(|&rank| rank != self.rank()) {
+                    spread.send(rank, mine, whole, dtype);
+                    spread.receive(rank, share(rank), whole, dtype);
+                }
+                // SAFETY: the shares are disjoint parts of the exclusively borrowed tensor.
+                unsafe {
+                    self.sum_shares(0, |rank| (share(rank), whole), mine, tag)?;
+                    self.transfer(&spread, tag)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Replaces each value with its sum over all ranks. Waits for the device.
+    pub fn sum_scalars(&self, values: &mut [f64]) -> Result<()> {
+        self.guard(|| {
+            let all = self.gather_host(values, fingerprint(("scalars", values.len())))?;
+            let count = values.len();
+            for (index, value) in values.iter_mut().enumerate() {
+                *value = all[index..].iter().step_by(count).sum();
+            }
+            Ok(())
+        })
+    }
+
+    /// Gives every rank all rows of a per-token tensor, in document order. Padding rows are 0.
+    pub fn gather(&self, sharding: &Sharding, local: &impl AsView) -> Result<Tensor> {
+        self.guard(|| {
+            let local = self.rows_of(sharding, local, sharding.rows_per_rank())?;
+            let whole = self.zeroed(sharding.documents().rows(), local)?;
+            let mut table = RunTable::default();
+            let owned = Vec::from_iter(sharding.owned().iter().map(|rows| table.pick(rows)));
+            let table = table.upload(&self.device().runtime)?;
+            let mut transfer = Transfer::new(table.address());
+            for (rank, &rows) in owned.iter().enumerate() {
+                transfer.send(rank, local, Pick::range(0..owned[self.rank()].rows), local.dtype);
+                transfer.receive(rank, whole.raw(), rows, local.dtype);
+            }
+            let tag = fingerprint(("gather", sharding, local.dtype, local.shape()));
+            // SAFETY: the sharding's rows fit both tensors, and the result is fresh.
+            unsafe { self.transfer(&transfer, tag)? };
+            Ok(whole)
+        })
+    }
+
+    /// The adjoint of [`gather`](Self::gather): this rank's rows of the sum of all ranks' `whole`.
+    ///
+    /// It is the gradient of the *sum* of the ranks' losses. If every rank computes the same loss
+    /// from the gathered tensor, and it should count once, use [`shard`](Self::shard) instead.
+    pub fn gather_adjoint(&self, sharding: &Sharding, whole: &impl AsView) -> Result<Tensor> {
+        self.guard(|| {
+            let whole = self.rows_of(sharding, whole, sharding.documents().rows())?;
+            let local = self.zeroed(sharding.rows_per_rank(), whole)?;
+            let mut table = RunTable::default();
+            let owned = Vec::from_iter(sharding.owned().iter().map(|rows| table.pick(rows)));
+            let table = table.upload(&self.device().runtime)?;
+            let real = local.raw().slice_rows(0..owned[self.rank()].rows);
+            let tag = fingerprint(("adjoint", sharding, whole.dtype, whole.shape()));
+            // SAFETY: the sharding's rows fit both tensors, and the result is fresh.
+            unsafe { self.sum_shares(table.address(), |rank| (whole, owned[rank]), real, tag)? };
+            Ok(local)
+        })
+    }
+
+    /// This rank's rows of a tensor in document order, then zeros. Involves no other rank.
+    pub fn shard(&self, sharding: &Sharding, whole: &impl AsView) -> Result<Tensor> {
+        self.rows_of(sharding, whole, sharding.documents().rows())?;
+        let owned = sharding.owned_by(self.rank())?;
+        let local = Rows::from(0..owned.len());
+        move_rows(self.device(), &whole.view(), owned, &local, sharding.rows_per_rank())
+    }
+
+    /// Every rank's `values`, in rank order. Waits for the device if there are several.
+    pub(crate) fn gather_host<T: bytemuck::Pod>(&self, values: &[T], tag: u64) -> Result<Vec<T>> {
+        const { assert!(size_of::<T>() % size_of::<f32>() == 0) };
+        let mut all = values.repeat(self.size());
+        if self.size() == 1 || values.is_empty() {
+            return Ok(all);
+        }
+        let words = size_of_val(values) / size_of::<f32>();
+        let table = Tensor::from_slice(self.device(), bytemuck::cast_slice::<T, f32>(&all), [self.size(), 1, words])?;
+        let (mut transfer, row) = (Transfer::new(0), |rank| Pick::range(rank..rank + 1));
+        for rank in (0..self.size()).filter(|&rank| rank != self.rank()) {
+            transfer.send(rank, table.raw(), row(self.rank()), DType::F32);
+            transfer.receive(rank, table.raw(), row(rank), DType::F32);
+        }
+        // SAFETY: the table is this call's, and each row is either sent or received.
+        unsafe { self.transfer(&transfer, tag)? };
+        bytemuck::cast_slice_mut(&mut all).copy_from_slice(&table.to_vec::<f32>()?);
+        self.0.communicator.check()?;
+        Ok(all)
+    }
+
+    pub(crate) fn check_ranks(&self, ranks: usize) -> Result<()> {
+        if ranks != self.size() {
+            let expected = format!("{}, the communicator's size", self.size());
+            return Err(Error::invalid("the number of ranks in the sharding", ranks, expected));
+        }
+        Ok(())
+    }
+
+    fn rows_of(&self, sharding: &Sharding, tensor: &impl AsView, rows: usize) -> Result<Raw> {
+        self.check_ranks(sharding.ranks())?;
+        let tensor = tensor.view().on(self.device(), "the per-token tensor")?;
+        if tensor.rows != rows {
+            return Err(Error::tensor("the per-token tensor", format!("{} rows", tensor.rows), rows));
+        }
+        Ok(tensor)
+    }
+
+    fn zeroed(&self, rows: usize, like: Raw) -> Result<Tensor> {
+        self.result(like.dtype, [rows, like.heads, like.dim])?.zeroed()
+    }
+
+    /// Sends `share(rank)` to each rank, and writes the sum of what this one gets to `total`.
+    ///
+    /// # Safety
+    /// As for [`transfer`](Self::transfer). Each rank's share for this one has `total`'s shape.
+    unsafe fn sum_shares(&self, table: u64, share: impl Fn(usize) -> (Raw, Pick), total: Raw, tag: u64) -> Result<()> {
+        let device = self.device();
+        let sums = Tensor::zeros(device, DType::F32, total.shape())?;
+        let mut transfer = Transfer::new(table);
+        for rank in 0..self.size() {
+            let (tensor, rows) = share(rank);
+            transfer.send(rank, tensor, rows, total.dtype);
+            transfer.receive_and_add(rank, sums.raw(), Pick::range(0..total.rows), total.dtype);
+        }
+        // SAFETY: the caller vouches for the shares, and the sums are fresh.
+        unsafe { self.transfer(&transfer, tag)? };
+        if total.is_empty() {
+            return Ok(());
+        }
+        let copy = RowCopy { from: sums.raw().into(), to: total.into(), rows: total.rows, add: false };
+        // SAFETY: the shapes are equal, and the transfer has ended in this stream's order.
+        unsafe { device.kernels.copy_rows(device.runtime.stream(), &copy) }
+    }
+
+    /// # Safety
+    /// In the order of the caller's stream, the tensors and the run table are valid, nothing else
+    /// writes what is sent, and nothing else uses the rows received.
+    unsafe fn transfer(&self, transfer: &Transfer, tag: u64) -> Result<()> {
+        let bytes = transfer.staging_bytes(self.rank());
+        let workspace = self.workspace(bytes)?;
+        let lanes = Lanes::open(self, &workspace, true, tag)?;
+        // SAFETY: the lane starts behind the caller's stream, which waits for it in the end.
+        unsafe { lanes.run(transfer, Arena { address: workspace.address, bytes })? };
+        lanes.close()
+    }
+}

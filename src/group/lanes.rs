@@ -1,0 +1,59 @@
+//! The caller's stream for compute, and a side stream for transfers.
+
+use super::{Group, Workspace};
+use crate::Result;
+use crate::device::runtime::{Marker, Stream};
+
+/// The two streams of one call. However the call ends, the caller's stream then waits for the other,
+/// so that the call's tensors and workspace may be reused or freed in its order.
+pub(crate) struct Lanes<'a> {
+    pub(super) group: &'a Group,
+    pub compute: Stream,
+    pub transfer: Stream,
+    pub(super) tag: u64,
+}
+
+impl<'a> Lanes<'a> {
+    /// Starts with the transfer lane behind all work so far. If the call `exchanges` nothing with
+    /// other ranks, both lanes are the caller's stream.
+    pub fn open(group: &'a Group, _turn: &'a Workspace<'_>, exchanges: bool, tag: u64) -> Result<Self> {
+        let compute = group.device().runtime.stream();
+        let transfer = group.0.side_stream.filter(|_| exchanges).unwrap_or(compute);
+        let lanes = Self { group, compute, transfer, tag };
+        lanes.order(compute, transfer)?;
+        Ok(lanes)
+    }
+
+    /// Makes each lane wait for what the other has been given so far.
+    pub fn meet(&self) -> Result<()> {
+        self.order(self.compute, self.transfer)?;
+        self.order(self.transfer, self.compute)
+    }
+
+    pub fn close(mut self) -> Result<()> {
+        self.order(self.transfer, self.compute)?;
+        self.transfer = self.compute;
+        Ok(())
+    }
+
+    /// What a kernel must leave free for transfers to run beside it.
+    pub fn multiprocessors(&self) -> usize {
+        self.group.0.communicator.multiprocessors()
+    }
+
+    fn order(&self, first: Stream, then: Stream) -> Result<()> {
+        if first == then {
+            return Ok(());
+        }
+        let runtime = &self.group.device().runtime;
+        runtime.wait(then, Marker::record(runtime, first)?.event())
+    }
+}
+
+impl Drop for Lanes<'_> {
+    fn drop(&mut self) {
+        // Only a call that is already failing gets here with the lanes apart. If even this fails,
+        // the device is lost and runs nothing more.
+        let _ = self.order(self.transfer, self.compute);
+    }
+}

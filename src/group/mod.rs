@@ -1,0 +1,166 @@
+//! A device and a communicator together: collectives, and the state that calls share.
+
+mod collectives;
+pub(crate) mod lanes;
+pub(crate) mod transfer;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::device::runtime::{Buffer, Stream};
+use crate::limits::{self, MAX_RANKS};
+use crate::{Communicator, DType, Device, Error, Layout, Result, Tensor};
+
+/// One rank's handle on a group of ranks. Clones are cheap and share it; their calls take turns.
+///
+/// Every rank must make the same calls in the same order. With several ranks, a call that fails for
+/// any reason tells the others, who would otherwise wait for it, and all later calls fail too.
+#[derive(Clone)]
+pub struct Group(Arc<Shared>);
+
+struct Shared {
+    device: Device,
+    communicator: Arc<dyn Communicator>,
+    /// Asked once, so that a communicator cannot change its story.
+    rank: usize,
+    size: usize,
+    /// Carries all transfers. A single rank has none.
+    side_stream: Option<Stream>,
+    /// Locked for the length of a call, which also keeps calls from interleaving.
+    workspace: Mutex<Option<Buffer>>,
+    failure: OnceLock<Error>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Some(stream) = self.side_stream {
+            // SAFETY: the group made the stream, and this is its last handle.
+            unsafe { self.device.runtime.destroy_stream(stream) }
+        }
+    }
+}
+
+impl Group {
+    /// Joins a device to a communicator.
+    pub fn new(device: Device, communicator: impl Communicator) -> Result<Self> {
+        let (rank, size) = (communicator.rank(), communicator.size());
+        limits::check("ranks", size, MAX_RANKS)?;
+        if rank >= size {
+            return Err(Error::invalid("the communicator's rank", rank, format!("below its size, {size}")));
+        }
+        let side_stream = (size > 1).then(|| device.runtime.create_stream()).transpose()?;
+        Ok(Self(Arc::new(Shared {
+            device,
+            communicator: Arc::new(communicator),
+            rank,
+            size,
+            side_stream,
+            workspace: Mutex::default(),
+            failure: OnceLock::new(),
+        })))
+    }
+
+    /// This rank's index.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.0.size
+    }
+
+    /// The device that this rank runs on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Waits for the work enqueued so far, and fails if any rank did.
+    ///
+    /// On a GPU, calls return before their transfers run. Call this before you act on results that
+    /// are in your own buffers, such as by saving a checkpoint.
+    pub fn synchronize(&self) -> Result<()> {
+        self.guard(|| self.device().synchronize())
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Runs `body` unless the group has failed, and fails the group if `body` does.
+    pub(crate) fn guard<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.size() == 1 {
+            return body();
+        }
+        if let Some(failure) = self.0.failure.get() {
+            return Err(failure.clone());
+        }
+        let _on_panic = FailOnPanic(self);
+        let check = || self.0.communicator.check();
+        let result = check().and_then(|()| body()).and_then(|value| check().map(|()| value));
+        result.inspect_err(|cause| self.fail(cause))
+    }
+
+    fn fail(&self, cause: &Error) {
+        if self.0.failure.set(cause.clone()).is_ok() {
+            self.0.communicator.abort(cause);
+        }
+    }
+
+    /// A tensor for a result that may depend on other ranks.
+    pub(crate) fn result(&self, dtype: DType, shape: impl Into<Layout>) -> Result<Tensor> {
+        let tensor = Tensor::unwritten(self.device(), dtype, shape)?;
+        Ok(if self.size() > 1 { tensor.fed_by(&self.0.communicator) } else { tensor })
+    }
+
+    /// Waits for this handle's turn, and lends at least `bytes` of device memory for one call.
+    pub(crate) fn workspace(&self, bytes: usize) -> Result<Workspace<'_>> {
+        let runtime = &self.device().runtime;
+        let mut kept = self.0.workspace.lock();
+        if runtime.is_capturing()? {
+            if self.size() > 1 {
+                return Err(Error::Unsupported("capturing several ranks in a CUDA graph".into()));
+            }
+            // A graph outlives the call and may run on any stream, so it gets memory of its own.
+            let captured = Buffer::new(runtime, bytes)?;
+            return Ok(Workspace { address: captured.address(), _captured: Some(captured), _turn: kept });
+        }
+        let buffer = match kept.take().filter(|buffer| buffer.bytes() >= bytes) {
+            Some(buffer) => buffer,
+            None => Buffer::new(runtime, bytes)?,
+        };
+        Ok(Workspace { address: kept.insert(buffer).address(), _captured: None, _turn: kept })
+    }
+}
+
+/// Device memory that belongs to one call, in the order of the caller's stream.
+pub(crate) struct Workspace<'a> {
+    pub address: u64,
+    _captured: Option<Buffer>,
+    _turn: MutexGuard<'a, Option<Buffer>>,
+}
+
+struct FailOnPanic<'a>(&'a Group);
+
+impl Drop for FailOnPanic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.fail(&Error::RankFailed { rank: self.0.rank(), reason: "it panicked".into() });
+        }
+    }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "rank {} of {} on {:?}", self.rank(), self.size(), self.device())
+    }
+}
+
+/// A hash that all ranks of one program agree on.
+pub(crate) fn fingerprint(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,140 @@
+//! The one way rows move between ranks: pack, exchange, unpack.
+
+use super::lanes::Lanes;
+use crate::comm::Message;
+use crate::device::kernels::{RowCopy, Selection};
+use crate::device::raw::Raw;
+use crate::plan::buffers::ALIGNMENT;
+use crate::tensor::select::Pick;
+use crate::{DType, Exchange, Incoming, Outgoing, Result};
+
+/// Hands out a range of device memory piece by piece.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arena {
+    pub address: u64,
+    pub bytes: usize,
+}
+
+impl Arena {
+    /// # Panics
+    /// If the range is used up. Sizes come from the plan, so that would be a fault of this crate.
+    pub fn tensor(&mut self, dtype: DType, shape: [usize; 3]) -> Raw {
+        let tensor = Raw::dense(self.address, dtype, shape);
+        let bytes = tensor.bytes().next_multiple_of(ALIGNMENT);
+        assert!(bytes <= self.bytes, "a buffer was planned too small");
+        (self.address, self.bytes) = (self.address + bytes as u64, self.bytes - bytes);
+        tensor
+    }
+}
+
+/// Some rows of a tensor, to or from one rank.
+#[derive(Clone, Copy, Debug)]
+struct Piece {
+    rank: usize,
+    selection: Selection,
+    rows: usize,
+    /// The type that they travel in.
+    wire: DType,
+    add: bool,
+}
+
+impl Piece {
+    fn shape(&self) -> [usize; 3] {
+        [self.rows, self.selection.tensor.heads, self.selection.tensor.dim]
+    }
+
+    /// The rows themselves, if they already have the form of a message.
+    fn in_place(&self) -> Option<Raw> {
+        let Selection { tensor, runs } = self.selection;
+        (runs.is_none() && tensor.is_dense() && tensor.dtype == self.wire && !self.add).then_some(tensor)
+    }
+}
+
+/// Sends and receives that progress together. Between two ranks they match in the order given.
+/// A rank may send to itself. Received rows are written, or added, in the order given.
+pub(crate) struct Transfer {
+    /// The address of the run table that the picks come from.
+    table: u64,
+    sends: Vec<Piece>,
+    receives: Vec<Piece>,
+}
+
+impl Transfer {
+    pub fn new(table: u64) -> Self {
+        Self { table, sends: Vec::new(), receives: Vec::new() }
+    }
+
+    pub fn send(&mut self, rank: usize, tensor: Raw, rows: Pick, wire: DType) {
+        self.sends.extend(self.piece(rank, tensor, rows, wire, false));
+    }
+
+    pub fn receive(&mut self, rank: usize, tensor: Raw, rows: Pick, wire: DType) {
+        self.receives.extend(self.piece(rank, tensor, rows, wire, false));
+    }
+
+    pub fn receive_and_add(&mut self, rank: usize, tensor: Raw, rows: Pick, wire: DType) {
+        self.receives.extend(self.piece(rank, tensor, rows, wire, true));
+    }
+
+    fn piece(&self, rank: usize, tensor: Raw, rows: Pick, wire: DType, add: bool) -> Option<Piece> {
+        let is_empty = rows.rows == 0 || tensor.is_empty();
+        (!is_empty).then(|| Piece { rank, selection: rows.of(tensor, self.table), rows: rows.rows, wire, add })
+    }
+
+    /// The staging memory that rank `me` needs for this.
+    pub fn staging_bytes(&self, me: usize) -> usize {
+        let pieces = self.sends.iter().chain(&self.receives);
+        let staged = pieces.filter(|piece| piece.rank != me && piece.in_place().is_none());
+        staged.map(|piece| Raw::dense(0, piece.wire, piece.shape()).bytes().next_multiple_of(ALIGNMENT)).sum()
+    }
+}
+
+impl Lanes<'_> {
+    /// Enqueues `transfer` on the transfer lane, and says whether any other rank takes part.
+    ///
+    /// # Safety
+    /// When the lane gets there, the tensors, the run table and `staging` are valid, nothing else
+    /// writes what is sent, and nothing else uses `staging` or the rows received.
+    pub unsafe fn run(&self, transfer: &Transfer, mut staging: Arena) -> Result<bool> {
+        let (device, me, stream) = (self.group.device(), self.group.rank(), self.transfer);
+        let copy = |from, to, rows, add| {
+            // SAFETY: each side is one of the caller's pieces, or staging carved for that piece.
+            unsafe { device.kernels.copy_rows(stream, &RowCopy { from, to, rows, add }) }
+        };
+        let mut wire = |piece: &Piece| piece.in_place().unwrap_or_else(|| staging.tensor(piece.wire, piece.shape()));
+        let message = |piece: &Piece, wire: Raw| Message {
+            peer: piece.rank,
+            address: wire.address,
+            bytes: wire.bytes(),
+            device,
+            stream,
+        };
+
+        let mut exchange = Exchange { tag: self.tag, sends: Vec::new(), receives: Vec::new() };
+        for piece in transfer.sends.iter().filter(|piece| piece.rank != me) {
+            let wire = wire(piece);
+            if piece.in_place().is_none() {
+                copy(piece.selection, wire.into(), piece.rows, false)?;
+            }
+            exchange.sends.push(Outgoing(message(piece, wire)));
+        }
+        let mut to_self = transfer.sends.iter().filter(|piece| piece.rank == me);
+        let arrivals = Vec::from_iter(transfer.receives.iter().map(|piece| {
+            if piece.rank == me {
+                return to_self.next().map(|sent| sent.selection);
+            }
+            let wire = wire(piece);
+            exchange.receives.push(Incoming(message(piece, wire)));
+            piece.in_place().is_none().then_some(wire.into())
+        }));
+
+        let is_remote = !(exchange.sends.is_empty() && exchange.receives.is_empty());
+        if is_remote {
+            self.group.0.communicator.exchange(exchange)?;
+        }
+        for (piece, arrival) in transfer.receives.iter().zip(arrivals) {
+            arrival.map_or(Ok(()), |from| copy(from, piece.selection, piece.rows, piece.add))?;
+        }
+        Ok(is_remote)
+    }
+}

@@ -1,0 +1,108 @@
+//! Bands: the one shape of which every mask is made.
+
+use std::ops::Range;
+
+/// The pairs of a rectangle that lie between two diagonals. No row or column of it is empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Band {
+    pub rows: Range<u32>,
+    pub columns: Range<u32>,
+    /// The least and the greatest `column - row`.
+    pub diagonals: [i32; 2],
+}
+
+impl Band {
+    /// The band within these bounds, if it holds any pair.
+    pub fn new(rows: Range<i64>, columns: Range<i64>, [low, high]: [i64; 2]) -> Option<Self> {
+        if rows.is_empty() || columns.is_empty() {
+            return None;
+        }
+        let low = low.max(columns.start - (rows.end - 1));
+        let high = high.min(columns.end - 1 - rows.start);
+        let narrow = |range: Range<i64>| range.start as u32..range.end as u32;
+        (low <= high).then(|| Self {
+            rows: narrow(rows.start.max(columns.start - high)..rows.end.min(columns.end - low)),
+            columns: narrow(columns.start.max(rows.start + low)..columns.end.min(rows.end + high)),
+            diagonals: [low as i32, high as i32],
+        })
+    }
+
+    pub fn transposed(&self) -> Self {
+        let [low, high] = self.diagonals;
+        Self { rows: self.columns.clone(), columns: self.rows.clone(), diagonals: [-high, -low] }
+    }
+
+    /// Where the interval of `row` would start and end without the rectangle.
+    pub fn unclipped(&self, row: u32) -> Range<i32> {
+        row as i32 + self.diagonals[0]..row as i32 + self.diagonals[1] + 1
+    }
+
+    /// The columns that any of `rows`, a non-empty part of the band's, meets.
+    pub fn reach(&self, rows: Range<u32>) -> Range<u32> {
+        let start = self.unclipped(rows.start).start.max(self.columns.start as i32);
+        let end = self.unclipped(rows.end - 1).end.min(self.columns.end as i32);
+        start as u32..end as u32
+    }
+
+    /// The number of pairs in the rows before `row`.
+    fn pairs_before(&self, row: u32) -> u64 {
+        let count = i64::from(row.clamp(self.rows.start, self.rows.end) - self.rows.start);
+        let first = self.unclipped(self.rows.start);
+        // Each side of the rectangle cuts a triangle, or part of one, off a parallelogram.
+        let triangle = |side: i64| side.max(0) * (side + 1) / 2;
+        let left = i64::from(self.columns.start) - i64::from(first.start);
+        let right = i64::from(first.end) - i64::from(self.columns.end);
+        let cut_left = triangle(left) - triangle(left - count);
+        let cut_right = triangle(right + count - 1) - triangle(right - 1);
+        (count * first.len() as i64 - cut_left - cut_right) as u64
+    }
+}
+
+/// Disjoint bands, indexed by row.
+#[derive(Debug)]
+pub(crate) struct Bands {
+    /// By first row.
+    bands: Vec<Band>,
+    /// For each band, the furthest row end up to and including it, and the pairs before it.
+    index: Vec<(u32, u64)>,
+    pairs: u64,
+}
+
+impl Bands {
+    pub fn new(mut bands: Vec<Band>) -> Self {
+        bands.sort_by_key(|band| band.rows.start);
+        let (mut end, mut pairs) = (0, 0);
+        let index = Vec::from_iter(bands.iter().map(|band| {
+            end = band.rows.end.max(end);
+            let before = pairs;
+            pairs += band.pairs_before(u32::MAX);
+            (end, before)
+        }));
+        Self { bands, index, pairs }
+    }
+
+    pub fn transposed(&self) -> Self {
+        Self::new(self.bands.iter().map(Band::transposed).collect())
+    }
+
+    fn first_reaching(&self, row: u32) -> usize {
+        self.index.partition_point(|&(end, _)| end <= row)
+    }
+
+    /// Each band that has some of `rows`, with those rows.
+    pub fn meeting(&self, rows: Range<u32>) -> impl Iterator<Item = (&Band, Range<u32>)> {
+        self.bands[self.first_reaching(rows.start)..]
+            .iter()
+            .take_while(move |band| band.rows.start < rows.end)
+            .map(move |band| (band, band.rows.start.max(rows.start)..band.rows.end.min(rows.end)))
+            .filter(|(_, shared)| !shared.is_empty())
+    }
+
+    /// The number of pairs in the rows before `row`.
+    pub fn pairs_before(&self, row: u32) -> u64 {
+        let first = self.first_reaching(row);
+        let begun = self.bands[first..].iter().take_while(|band| band.rows.start < row);
+        let finished = self.index.get(first).map_or(self.pairs, |&(_, before)| before);
+        finished + begun.map(|band| band.pairs_before(row)).sum::<u64>()
+    }
+}

@@ -1,0 +1,104 @@
+//! The only place that knows what documents, causality, windows and prefixes mean.
+#![forbid(unsafe_code)]
+
+mod band;
+
+use std::ops::Range;
+
+pub(crate) use band::{Band, Bands};
+
+use crate::Documents;
+use crate::limits::MAX_TOKENS;
+
+/// Which keys of its document a query sees. All the rules that are set must hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Mask {
+    pub causal: bool,
+    pub window_left: Option<usize>,
+    pub window_right: Option<usize>,
+    pub chunk: Option<usize>,
+}
+
+/// One document's queries or keys: where they lie, and where they stand in their text.
+#[derive(Clone, Debug)]
+pub(crate) struct Stretch {
+    pub first_row: i64,
+    pub positions: Range<i64>,
+}
+
+impl Stretch {
+    /// The last query has the last key's position, so positions may be negative.
+    pub fn queries(documents: &Documents, document: usize, offset: usize) -> Self {
+        let (rows, end) = (documents.queries(document), Self::keys(documents, document, 0).positions.end);
+        Self { first_row: i64::from(rows.start) + offset as i64, positions: end - rows.len() as i64..end }
+    }
+
+    pub fn keys(documents: &Documents, document: usize, offset: usize) -> Self {
+        let (rows, start) = (documents.keys(document), i64::from(documents.first_position(document)));
+        Self { first_row: i64::from(rows.start) + offset as i64, positions: start..start + rows.len() as i64 }
+    }
+
+    /// What turns a position into a row.
+    pub fn shift(&self) -> i64 {
+        self.first_row - self.positions.start
+    }
+
+    fn rows_at(&self, positions: Range<i64>) -> Range<i64> {
+        let kept = overlap(positions, &self.positions);
+        kept.start + self.shift()..kept.end + self.shift()
+    }
+}
+
+fn overlap(a: Range<i64>, b: &Range<i64>) -> Range<i64> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+/// Further than any two positions can be apart.
+const FAR: i64 = 2 * MAX_TOKENS as i64;
+
+fn distance(limit: Option<usize>) -> i64 {
+    limit.map_or(FAR, |limit| limit.min(FAR as usize) as i64)
+}
+
+impl Mask {
+    /// Appends the visible pairs, with queries as rows. `offsets` move the queries and the keys.
+    pub fn bands(&self, documents: &Documents, offsets: [usize; 2], bands: &mut Vec<Band>) {
+        for document in 0..documents.count() {
+            let queries = Stretch::queries(documents, document, offsets[0]);
+            if queries.positions.is_empty() {
+                continue;
+            }
+            let prefix_end = i64::from(documents.first_position(document))
+                + i64::from(documents.prefix_lm_length(document));
+            for source in std::iter::successors(Some(document), |&child| documents.parent(child)) {
+                let keys = Stretch::keys(documents, source, offsets[1]);
+                self.push_bands(&queries, &keys, prefix_end, bands);
+            }
+        }
+    }
+
+    fn push_bands(&self, queries: &Stretch, keys: &Stretch, prefix_end: i64, bands: &mut Vec<Band>) {
+        let (left, right) = (distance(self.window_left), distance(self.window_right));
+        let shift = keys.shift() - queries.shift();
+        let mut push = |rows: Range<i64>, columns: Range<i64>, right: i64| {
+            let (rows, columns) = (queries.rows_at(rows), keys.rows_at(columns));
+            bands.extend(Band::new(rows, columns, [shift - left, shift + right]));
+        };
+        let mut push_square = |square: Range<i64>| {
+            if !self.causal {
+                return push(square.clone(), square, right);
+            }
+            // A query inside the open prefix sees all of it; a later one is plainly causal.
+            let open = overlap(-FAR..prefix_end, &square);
+            push(open.clone(), open, right);
+            push(overlap(prefix_end..FAR, &square), square, 0);
+        };
+        if self.chunk.is_none() {
+            return push_square(-FAR..FAR);
+        }
+        let size = distance(self.chunk);
+        let first = queries.positions.start.max(keys.positions.start) / size * size;
+        let end = queries.positions.end.min(keys.positions.end);
+        (first..end).step_by(size as usize).for_each(|start| push_square(start..start + size));
+    }
+}

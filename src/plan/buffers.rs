@@ -1,0 +1,164 @@
+//! The sizes of a rank's exchange buffers. The cost model and the executor both read them here.
+
+use super::heads::HeadCount;
+use super::span::Pass;
+use super::teams::Flow;
+use crate::{Config, DType};
+
+/// Tensors in a buffer start on a multiple of this.
+pub(crate) const ALIGNMENT: usize = 256;
+/// The most tensors that a pass moves at once: q, k, v, d_out, LSE and delta.
+const TENSORS: usize = 6;
+
+/// The bytes that one token takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RowBytes {
+    qk: usize,
+    v: usize,
+}
+
+impl RowBytes {
+    pub fn new(config: &Config, dtype: DType) -> Self {
+        Self { qk: config.qk_dim * dtype.size(), v: config.v_dim * dtype.size() }
+    }
+
+    /// Of k and v, or of their gradients.
+    pub fn keys(&self, heads: HeadCount) -> usize {
+        heads.kv * (self.qk + self.v)
+    }
+
+    pub fn inputs(&self, pass: Pass, heads: HeadCount) -> usize {
+        let upstream = if pass == Pass::Backward { self.v + 2 * size_of::<f32>() } else { 0 };
+        heads.query * (self.qk + upstream) + self.keys(heads)
+    }
+
+    pub fn results(&self, pass: Pass, heads: HeadCount) -> usize {
+        match pass {
+            Pass::Forward => heads.query * (self.v + size_of::<f32>()),
+            Pass::Backward => self.inputs(Pass::Forward, heads),
+        }
+    }
+}
+
+/// What one rank does in one part, in numbers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extents {
+    /// Rows of the rank's own tensors in this part, padding included.
+    pub local_rows: usize,
+    /// The rank's own tokens.
+    pub own: usize,
+    /// The team's queries or keys, whichever are more.
+    pub held: usize,
+    pub members: usize,
+    /// Whether tokens move before any attention: to the team, or just to close gaps of padding.
+    pub regroups: bool,
+    /// Whether all remote keys arrive in one stage, among the team's own.
+    pub gathers: bool,
+    pub received: Flow,
+    pub sent: Flow,
+    /// KV heads in a chunk, and the number of chunks.
+    pub stride: usize,
+    pub chunks: usize,
+    /// The heads of this rank's largest chunk, and of all members' together.
+    pub chunk: HeadCount,
+    pub team_chunk: HeadCount,
+}
+
+impl Extents {
+    pub fn exchanges(&self) -> bool {
+        self.members > 1 || self.shares_keys()
+    }
+
+    /// Whether dK and dV are summed in f32 before they are final.
+    pub fn sums_key_gradients(&self) -> bool {
+        self.sent.rows > 0 || (self.gathers && self.received.rows > 0)
+    }
+
+    fn shares_keys(&self) -> bool {
+        self.sent.rows + self.received.rows > 0
+    }
+}
+
+/// One or two equal slots. With two, one is filled or drained while the other computes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slots {
+    offset: usize,
+    pub bytes: usize,
+    count: usize,
+}
+
+impl Slots {
+    pub fn offset(&self, turn: usize) -> usize {
+        self.offset + turn % self.count * self.bytes
+    }
+
+    pub fn total(&self) -> usize {
+        self.count * self.bytes
+    }
+}
+
+/// The layout of one pass's workspace.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Buffers {
+    /// A chunk's regrouped inputs.
+    pub inputs: Slots,
+    /// Its results, before they go back to their owners.
+    pub results: Slots,
+    /// A stage's keys and values.
+    pub blocks: Slots,
+    /// A ring stage's dK and dV, on their way to the owner.
+    pub partials: Slots,
+    /// A chunk's f32 dK and dV.
+    pub sums: Slots,
+    /// The f32 dK and dV of KV heads that several members share.
+    pub shared_sums: Slots,
+    /// Delta for the rank's own rows, and the sinks' gradient.
+    pub statistics: Slots,
+    /// Messages that must be packed or unpacked.
+    pub staging: Slots,
+    pub bytes: usize,
+}
+
+impl Buffers {
+    pub fn new(extents: &Extents, config: &Config, dtype: DType, pass: Pass) -> Self {
+        let Extents { own, held, members, received, sent, chunk, .. } = *extents;
+        let (row, wide_row) = (RowBytes::new(config, dtype), RowBytes::new(config, DType::F32));
+        let when = |needed: bool, bytes: usize| if needed { bytes } else { 0 };
+        let backward = pass == Pass::Backward;
+
+        let block_rows = match extents.gathers {
+            true => when(received.rows > 0, held + received.rows),
+            false => received.largest,
+        };
+        let home_rows = held + when(extents.gathers, received.rows);
+        // A ring's block is received, and its gradient sent, in place.
+        let (staged_keys, key_messages) = match extents.gathers {
+            true => (sent.rows + received.rows, 2 * (sent.peers + received.peers)),
+            false => (sent.largest, 2),
+        };
+        let regrouped = |heads| row.inputs(pass, heads).max(row.results(pass, heads));
+        let team_bytes = own * regrouped(extents.team_chunk.minus(chunk))
+            + when(members > 1, (held - own) * regrouped(chunk));
+        let all_keys = HeadCount { query: 0, kv: config.kv_heads };
+
+        let mut bytes = 0;
+        let mut slots = |count: usize, tensors: usize, size: usize| {
+            let size = when(size > 0, size.next_multiple_of(ALIGNMENT) + tensors * ALIGNMENT);
+            bytes += count * size;
+            Slots { offset: bytes - count * size, bytes: size, count }
+        };
+        let by_chunk = extents.chunks.min(2);
+        let by_round = if extents.gathers { by_chunk } else { 2 };
+        Self {
+            inputs: slots(by_chunk, TENSORS, when(extents.regroups, held * row.inputs(pass, chunk))),
+            results: slots(by_chunk, TENSORS, when(extents.regroups, held * row.results(pass, chunk))),
+            blocks: slots(by_round, 2, block_rows * row.keys(chunk)),
+            partials: slots(2, 2, when(backward && !extents.gathers, block_rows * row.keys(chunk))),
+            sums: slots(by_chunk, 2, when(backward && extents.sums_key_gradients(), home_rows * wide_row.keys(chunk))),
+            shared_sums: slots(1, 2, when(backward && members > config.kv_heads, own * wide_row.keys(all_keys))),
+            statistics: slots(1, 2, when(backward, (extents.local_rows + 1) * config.heads * size_of::<f32>())),
+            staging: slots(1, key_messages.max(2 * TENSORS * (members - 1)), team_bytes.max(staged_keys * row.keys(chunk))),
+            bytes,
+        }
+    }
+}

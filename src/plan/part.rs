@@ -1,0 +1,135 @@
+//! Parts: the sequences of a batch that run together, joined into one.
+
+use std::ops::Range;
+
+use super::restrict;
+use super::span::{Token, Visibility};
+use crate::mask::{Bands, Stretch};
+use crate::rows::Rows;
+use crate::{Batch, Config, Documents, Sharding};
+
+/// Queries or keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Query = 0,
+    Key = 1,
+}
+
+pub(crate) const SIDES: [Side; 2] = [Side::Query, Side::Key];
+
+/// A whole packed batch, or one sequence of a sequential one.
+///
+/// Tokens are numbered through the whole batch, padding left out, so that dropout does not depend
+/// on how a batch runs.
+#[derive(Debug)]
+pub(crate) struct Part {
+    /// Indices into the batch.
+    sequences: Range<usize>,
+    /// By side, with that side's tokens as rows.
+    bands: [Bands; 2],
+    /// Each rank's queries.
+    pub owned: Vec<Rows>,
+    /// A single rank's keys. Several ranks hold the keys of their queries.
+    sole_keys: Option<Rows>,
+    /// By side, each document's first token and its position. Empty unless an option needs them.
+    origins: [Vec<(u32, i32)>; 2],
+}
+
+impl Part {
+    pub fn split(batch: &Batch, config: &Config) -> Vec<Self> {
+        let count = batch.shardings.len();
+        let size = if batch.sequential { 1 } else { count };
+        let mut offsets = [0, 0];
+        let firsts = (0..count).step_by(size);
+        firsts.map(|first| Self::new(batch, first..first + size, config, &mut offsets)).collect()
+    }
+
+    fn new(batch: &Batch, sequences: Range<usize>, config: &Config, offsets: &mut [usize; 2]) -> Self {
+        let first_key = offsets[1];
+        let (mut bands, mut origins) = (Vec::new(), [Vec::new(), Vec::new()]);
+        let mut owned = vec![Rows::default(); batch.ranks()];
+        for sharding in &batch.shardings[sequences.clone()] {
+            let documents = sharding.documents();
+            config.mask.bands(documents, *offsets, &mut bands);
+            if config.alibi_slopes.is_some() || config.dropout > 0.0 {
+                push_origins(documents, *offsets, &mut origins);
+            }
+            let shift = offsets[0] as u32;
+            for (all, these) in owned.iter_mut().zip(sharding.owned()) {
+                these.runs().iter().for_each(|run| all.push(run.start + shift..run.end + shift));
+            }
+            *offsets = [offsets[0] + documents.tokens(), offsets[1] + documents.key_tokens()];
+        }
+        let by_query = Bands::new(bands);
+        let by_key = by_query.transposed();
+        let sole_keys = (batch.ranks() == 1).then(|| (first_key..offsets[1]).into());
+        Self { sequences, bands: [by_query, by_key], owned, sole_keys, origins }
+    }
+
+    /// The keys that are held together with `queries`.
+    pub fn keys_beside<'a>(&'a self, queries: &'a Rows) -> &'a Rows {
+        self.sole_keys.as_ref().filter(|_| !queries.is_empty()).unwrap_or(queries)
+    }
+
+    /// The keys that any of `queries` sees.
+    pub fn needed_by(&self, queries: &Rows) -> Rows {
+        let met = queries.runs().iter().flat_map(|run| self.bands[0].meeting(run.clone()));
+        Rows::union(met.map(|(band, rows)| band.reach(rows)).collect())
+    }
+
+    pub fn pairs(&self, queries: &Rows) -> u64 {
+        let before = |row| self.bands[0].pairs_before(row);
+        queries.runs().iter().map(|run| before(run.end) - before(run.start)).sum()
+    }
+
+    pub fn visibility(&self, queries: &Rows, keys: &Rows) -> Visibility {
+        Visibility {
+            by_query: restrict::spans(&self.bands[0], queries, keys),
+            by_key: restrict::spans(&self.bands[1], keys, queries),
+        }
+    }
+
+    /// The identity of each of `rows`, or nothing if no option depends on it.
+    pub fn tokens(&self, side: Side, rows: &Rows) -> Vec<Token> {
+        let origins = &self.origins[side as usize];
+        if origins.is_empty() {
+            return Vec::new();
+        }
+        let mut current = 0;
+        let identify = |index: usize| {
+            let index = index as u32;
+            if origins.get(current + 1).is_some_and(|&(first, _)| first <= index) {
+                current = origins.partition_point(|&(first, _)| first <= index) - 1;
+            }
+            let (first, position) = origins[current];
+            Token { index, position: position + (index - first) as i32 }
+        };
+        rows.iter().map(identify).collect()
+    }
+
+    /// The rows of `rank`'s tensors that this part covers, and those among them, counted from the
+    /// first, that are not padding.
+    pub fn local_rows(&self, batch: &Batch, rank: usize, side: Side) -> (Range<usize>, Rows) {
+        let stride = [batch.rows_per_rank(), batch.key_rows_per_rank()][side as usize];
+        let count = |sharding: &Sharding| match (side, &self.sole_keys) {
+            (Side::Key, Some(_)) if self.owned[0].is_empty() => 0,
+            (Side::Key, Some(_)) => sharding.documents().key_tokens(),
+            _ => sharding.owned()[rank].len(),
+        };
+        let shardings = batch.shardings[self.sequences.clone()].iter().enumerate();
+        let real = shardings.map(|(index, sharding)| {
+            (index * stride) as u32..(index * stride + count(sharding)) as u32
+        });
+        (self.sequences.start * stride..self.sequences.end * stride, real.collect())
+    }
+}
+
+fn push_origins(documents: &Documents, offsets: [usize; 2], origins: &mut [Vec<(u32, i32)>; 2]) {
+    for document in 0..documents.count() {
+        let queries = Stretch::queries(documents, document, offsets[0]);
+        let keys = Stretch::keys(documents, document, offsets[1]);
+        for (origins, stretch) in origins.iter_mut().zip([queries, keys]) {
+            origins.push((stretch.first_row as u32, stretch.positions.start as i32));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Teams, and the keys that they need of each other.
+//!
+//! The ranks of a team pool their tokens and share out the heads (Ulysses). Between teams, keys
+//! travel to the queries that see them. Ring and all-gather have teams of one, Ulysses one team.
+
+use std::ops::Range;
+
+use super::part::Part;
+use crate::rows::Rows;
+
+/// A count of key rows that cross to or from other teams.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Flow {
+    pub rows: usize,
+    /// Those of them that leave the node.
+    pub far_rows: usize,
+    /// The most with any one team.
+    pub largest: usize,
+    pub peers: usize,
+}
+
+impl Flow {
+    fn add(&mut self, rows: usize, far: bool) {
+        self.rows += rows;
+        self.far_rows += if far { rows } else { 0 };
+        self.largest = self.largest.max(rows);
+        self.peers += 1;
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Team {
+    /// The queries of all members.
+    pub held: Rows,
+    /// The keys that they see, the team's own included.
+    pub needed: Rows,
+    pub pairs: u64,
+    pub received: Flow,
+    pub sent: Flow,
+}
+
+#[derive(Debug)]
+pub(crate) struct Teams {
+    /// Consecutive ranks in each team.
+    pub members: usize,
+    pub teams: Vec<Team>,
+    /// Each distance around the ring at which some team needs keys, ascending.
+    pub steps: Vec<usize>,
+}
+
+impl Teams {
+    pub fn new(part: &Part, members: usize, ranks_per_node: usize) -> Self {
+        let mut teams = Vec::from_iter(part.owned.chunks(members).map(|owned| {
+            let held = Rows::union(owned.iter().flat_map(|rows| rows.runs().iter().cloned()).collect());
+            let (needed, pairs) = (part.needed_by(&held), part.pairs(&held));
+            Team { held, needed, pairs, received: Flow::default(), sent: Flow::default() }
+        }));
+        let (count, holders) = (teams.len(), holders(&teams));
+        let node = |team: usize| team * members / ranks_per_node;
+        let (mut rows_from, mut step_is_used) = (vec![0; count], vec![false; count]);
+        for target in (0..count).filter(|_| count > 1) {
+            for run in teams[target].needed.runs() {
+                let first = holders.partition_point(|(held, _)| held.end <= run.start);
+                for (held, holder) in holders[first..].iter().take_while(|(held, _)| held.start < run.end) {
+                    rows_from[*holder] += (held.end.min(run.end) - held.start.max(run.start)) as usize;
+                }
+            }
+            for (source, rows) in rows_from.iter_mut().map(std::mem::take).enumerate() {
+                if rows > 0 && source != target {
+                    let far = node(source) != node(target);
+                    teams[target].received.add(rows, far);
+                    teams[source].sent.add(rows, far);
+                    step_is_used[(target + count - source) % count] = true;
+                }
+            }
+        }
+        Self { members, teams, steps: (1..count).filter(|&step| step_is_used[step]).collect() }
+    }
+
+    pub fn of_rank(&self, rank: usize) -> &Team {
+        &self.teams[rank / self.members]
+    }
+}
+
+/// All runs of tokens in ascending order, each with the team that holds it.
+fn holders(teams: &[Team]) -> Vec<(Range<u32>, usize)> {
+    let runs = teams.iter().enumerate().flat_map(|(index, team)| {
+        team.held.runs().iter().map(move |run| (run.clone(), index))
+    });
+    let mut runs = Vec::from_iter(runs);
+    runs.sort_by_key(|(run, _)| run.start);
+    runs
+}

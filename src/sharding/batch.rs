@@ -1,0 +1,72 @@
+//! Several sequences in one call.
+
+use std::sync::Arc;
+
+use crate::limits::{self, MAX_TOKENS};
+use crate::{Documents, Error, Result, Sharding};
+
+/// Sequences that are sharded on their own and stacked as `[batch, tokens, heads, dim]`.
+///
+/// Both ways to run a batch give the same results, up to rounding. A lone [`Sharding`], or
+/// [`Documents`] on a single rank, converts to a batch of one.
+#[derive(Clone, Debug)]
+pub struct Batch {
+    pub(crate) shardings: Arc<[Sharding]>,
+    pub(crate) sequential: bool,
+}
+
+impl Batch {
+    /// Runs all sequences at once. This is the faster way.
+    pub fn packed(shardings: &[Sharding]) -> Result<Self> {
+        let Some(first) = shardings.first() else {
+            return Err(Error::invalid("the batch", "empty", "at least one sharding"));
+        };
+        if let Some(index) = shardings.iter().position(|other| other.ranks() != first.ranks()) {
+            let ranks = shardings[index].ranks() as i128;
+            return Err(Error::entry("the ranks of shardings", index, ranks, first.ranks()));
+        }
+        let documents = shardings.iter().map(Sharding::documents);
+        let longest = documents.map(|documents| documents.rows().max(documents.key_rows())).max();
+        limits::check("rows", shardings.len().saturating_mul(longest.unwrap_or(0)), MAX_TOKENS)?;
+        Ok(Self { shardings: shardings.into(), sequential: false })
+    }
+
+    /// Runs one sequence at a time in one sequence's buffers, for when memory is short.
+    pub fn sequential(shardings: &[Sharding]) -> Result<Self> {
+        Ok(Self { sequential: true, ..Self::packed(shardings)? })
+    }
+
+    /// The rows that each sequence takes in a rank's tensors: the most that any of them needs.
+    pub fn rows_per_rank(&self) -> usize {
+        self.shardings.iter().map(Sharding::rows_per_rank).max().unwrap_or(0)
+    }
+
+    pub(crate) fn key_rows_per_rank(&self) -> usize {
+        if self.ranks() > 1 {
+            return self.rows_per_rank();
+        }
+        self.shardings.iter().map(|sharding| sharding.documents().key_rows()).max().unwrap_or(0)
+    }
+
+    pub(crate) fn ranks(&self) -> usize {
+        self.shardings[0].ranks()
+    }
+}
+
+impl From<&Sharding> for Batch {
+    fn from(sharding: &Sharding) -> Self {
+        Self { shardings: [sharding.clone()].into(), sequential: false }
+    }
+}
+
+impl From<&Documents> for Batch {
+    fn from(documents: &Documents) -> Self {
+        (&Sharding::whole(documents)).into()
+    }
+}
+
+impl From<&Batch> for Batch {
+    fn from(batch: &Batch) -> Self {
+        batch.clone()
+    }
+}
