@@ -31,7 +31,7 @@ struct Lineage {
     first_position: u32,
 }
 
-fn wide(value: impl TryInto<i128>) -> i128 {
+pub(crate) fn wide(value: impl TryInto<i128>) -> i128 {
     value.try_into().unwrap_or(i128::MAX)
 }
 

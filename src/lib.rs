@@ -21,14 +21,14 @@ mod tensor;
 pub mod train;
 
 pub use attention::{Attention, Gradients, Inputs, Plan, Saved, Upstream};
-pub use group::Group;
-pub use plan::{RankCost, Schedule};
 pub use comm::*;
 pub use config::{Cluster, Config, Strategy};
 pub use device::{Device, Family};
 pub use documents::Documents;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
+pub use group::Group;
+pub use plan::{RankCost, Schedule};
 pub use sharding::{Batch, Sharding};
 pub use tensor::{AsView, Layout, Tensor, View, ViewMut};
 pub use {cudarc, half};

@@ -12,6 +12,8 @@ pub const MAX_HEADS: usize = 1024;
 pub const MAX_HEAD_DIM: usize = 1024;
 /// Ranks in one group.
 pub const MAX_RANKS: usize = 4096;
+/// Samples of one sampler.
+pub const MAX_SAMPLES: usize = 1 << 30;
 /// Ancestors of one document.
 pub const MAX_PREFIX_DEPTH: usize = 64;
 

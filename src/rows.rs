@@ -66,11 +66,10 @@ impl Rows {
     /// The parts of the set inside `range`, each with its first local row.
     pub fn within(&self, range: Range<u32>) -> impl Iterator<Item = (Range<u32>, u32)> {
         let first = self.runs.partition_point(|run| run.end <= range.start);
-        let clipped =
-            self.located_runs_from(first).map(move |(run, local)| {
-                let start = run.start.max(range.start);
-                (start..run.end.min(range.end), local + (start - run.start))
-            });
+        let clipped = self.located_runs_from(first).map(move |(run, local)| {
+            let start = run.start.max(range.start);
+            (start..run.end.min(range.end), local + (start - run.start))
+        });
         clipped.take_while(|(run, _)| !run.is_empty())
     }
 
@@ -78,7 +77,8 @@ impl Rows {
     pub fn select(&self, locals: Range<u32>) -> impl Iterator<Item = Range<u32>> {
         let first = self.locals.partition_point(|&local| local <= locals.start).saturating_sub(1);
         let clipped = self.located_runs_from(first).map(move |(run, local)| {
-            let (skipped, wanted) = (locals.start.saturating_sub(local), locals.end.saturating_sub(local));
+            let (skipped, wanted) =
+                (locals.start.saturating_sub(local), locals.end.saturating_sub(local));
             run.start + skipped..run.end.min(run.start + wanted)
         });
         clipped.take_while(|run| !run.is_empty())

@@ -91,10 +91,20 @@ pub(super) struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    pub fn tensor(&self, name: &'static str, tensor: &impl AsView, dtype: DType, shape: [usize; 3]) -> Result<Raw> {
+    pub fn tensor(
+        &self,
+        name: &'static str,
+        tensor: &impl AsView,
+        dtype: DType,
+        shape: [usize; 3],
+    ) -> Result<Raw> {
         let tensor = tensor.view().on(self.device, name)?;
         if tensor.shape() != shape {
-            return Err(Error::tensor(name, format!("shape {:?}", tensor.shape()), format!("{shape:?}")));
+            return Err(Error::tensor(
+                name,
+                format!("shape {:?}", tensor.shape()),
+                format!("{shape:?}"),
+            ));
         }
         if tensor.dtype != dtype {
             return Err(Error::tensor(name, format!("type {}", tensor.dtype), dtype));
@@ -103,7 +113,12 @@ impl Checker<'_> {
     }
 
     /// A tensor that attention kernels read or write.
-    pub fn operand(&self, name: &'static str, tensor: &impl AsView, shape: [usize; 3]) -> Result<Raw> {
+    pub fn operand(
+        &self,
+        name: &'static str,
+        tensor: &impl AsView,
+        shape: [usize; 3],
+    ) -> Result<Raw> {
         let tensor = self.tensor(name, tensor, self.dtype, shape)?;
         if !tensor.is_empty() {
             self.device.kernels.check_operand(name, &tensor)?;
@@ -112,7 +127,12 @@ impl Checker<'_> {
     }
 
     /// An f32 `[heads, rows]` matrix, returned as `[rows, heads, 1]`.
-    pub fn statistic(&self, name: &'static str, tensor: &impl AsView, [rows, heads, _]: [usize; 3]) -> Result<Raw> {
+    pub fn statistic(
+        &self,
+        name: &'static str,
+        tensor: &impl AsView,
+        [rows, heads, _]: [usize; 3],
+    ) -> Result<Raw> {
         let tensor = self.tensor(name, tensor, DType::F32, [heads, rows, 1])?.transposed();
         contiguous_rows(name, tensor)
     }
@@ -140,7 +160,11 @@ pub(super) struct CheckedInputs {
 }
 
 impl Inputs<'_> {
-    pub(super) fn check<'a>(&self, plan: &Plan, device: &'a Device) -> Result<(CheckedInputs, Checker<'a>)> {
+    pub(super) fn check<'a>(
+        &self,
+        plan: &Plan,
+        device: &'a Device,
+    ) -> Result<(CheckedInputs, Checker<'a>)> {
         let (config, check) = (plan.config(), Checker { device, dtype: self.q.dtype() });
         let dropout = match self.seed {
             _ if config.dropout == 0.0 => None,
@@ -151,7 +175,11 @@ impl Inputs<'_> {
             q: check.operand("q", &self.q, [plan.rows(), config.heads, config.qk_dim])?,
             k: check.operand("k", &self.k, [plan.key_rows(), config.kv_heads, config.qk_dim])?,
             v: check.operand("v", &self.v, [plan.key_rows(), config.kv_heads, config.v_dim])?,
-            sinks: self.sinks.as_ref().map(|sinks| check.per_head("sinks", sinks, config.heads)).transpose()?,
+            sinks: self
+                .sinks
+                .as_ref()
+                .map(|sinks| check.per_head("sinks", sinks, config.heads))
+                .transpose()?,
             dropout,
         };
         Ok((inputs, check))
@@ -166,25 +194,41 @@ impl CheckedInputs {
 
 impl<T: AsView> Saved<T> {
     pub(super) fn check(&self, check: &Checker<'_>, shape: [usize; 3]) -> Result<Saved<Raw>> {
-        Ok(Saved { out: check.operand("out", &self.out, shape)?, lse: check.statistic("lse", &self.lse, shape)? })
+        Ok(Saved {
+            out: check.operand("out", &self.out, shape)?,
+            lse: check.statistic("lse", &self.lse, shape)?,
+        })
     }
 }
 
 impl Upstream<'_> {
     /// Returns `d_out` and `d_lse`.
-    pub(super) fn check(&self, check: &Checker<'_>, shape: [usize; 3]) -> Result<(Raw, Option<Raw>)> {
+    pub(super) fn check(
+        &self,
+        check: &Checker<'_>,
+        shape: [usize; 3],
+    ) -> Result<(Raw, Option<Raw>)> {
         let d_lse = self.d_lse.as_ref().map(|d_lse| check.statistic("d_lse", d_lse, shape));
         Ok((check.operand("d_out", &self.d_out, shape)?, d_lse.transpose()?))
     }
 }
 
 impl<T: AsView> Gradients<T> {
-    pub(super) fn check(&self, check: &Checker<'_>, inputs: &CheckedInputs) -> Result<Gradients<Raw>> {
+    pub(super) fn check(
+        &self,
+        check: &Checker<'_>,
+        inputs: &CheckedInputs,
+    ) -> Result<Gradients<Raw>> {
         if self.sinks.is_some() != inputs.sinks.is_some() {
             let found = if self.sinks.is_some() { "present" } else { "missing" };
-            return Err(Error::invalid("d_sinks", found, "present exactly if the inputs have sinks"));
+            return Err(Error::invalid(
+                "d_sinks",
+                found,
+                "present exactly if the inputs have sinks",
+            ));
         }
-        let sinks = self.sinks.as_ref().map(|sinks| check.per_head("d_sinks", sinks, inputs.q.heads));
+        let sinks =
+            self.sinks.as_ref().map(|sinks| check.per_head("d_sinks", sinks, inputs.q.heads));
         Ok(Gradients {
             q: check.operand("d_q", &self.q, inputs.q.shape())?,
             k: check.operand("d_k", &self.k, inputs.k.shape())?,

@@ -10,7 +10,9 @@ pub use arguments::{Gradients, Inputs, Saved, Upstream};
 pub use plan::Plan;
 
 use crate::device::kernels::Partial;
-use crate::{AsView, Batch, Communicator, Config, DType, Device, Error, Group, Result, Tensor, ViewMut};
+use crate::{
+    AsView, Batch, Communicator, Config, DType, Device, Error, Group, Result, Tensor, ViewMut,
+};
 
 /// One rank's attention. Clones are cheap and share it; their calls take turns.
 ///
@@ -52,7 +54,12 @@ impl Attention {
     }
 
     /// The forward pass, into your buffers. Every element is written, and none is read.
-    pub fn forward_into(&self, plan: &Plan, inputs: &Inputs<'_>, saved: Saved<ViewMut<'_>>) -> Result<()> {
+    pub fn forward_into(
+        &self,
+        plan: &Plan,
+        inputs: &Inputs<'_>,
+        saved: Saved<ViewMut<'_>>,
+    ) -> Result<()> {
         self.group.guard(|| {
             let (inputs, check) = self.check(plan, inputs)?;
             let saved = saved.check(&check, inputs.out_shape())?;
@@ -72,7 +79,8 @@ impl Attention {
     ) -> Result<Gradients> {
         self.group.guard(|| {
             let (checked, _) = self.check(plan, inputs)?;
-            let like = |input: crate::device::raw::Raw| self.group.result(input.dtype, input.shape());
+            let like =
+                |input: crate::device::raw::Raw| self.group.result(input.dtype, input.shape());
             let (mut q, mut k, mut v) = (like(checked.q)?, like(checked.k)?, like(checked.v)?);
             let mut sinks = checked.sinks.map(like).transpose()?;
             let views = Gradients {
@@ -113,12 +121,19 @@ impl Attention {
         let (dtype, shape) = (outs[0].dtype(), outs[0].shape());
         let check = Checker { device, dtype };
         let part = |out, lse| -> Result<Partial> {
-            Ok(Partial { out: check.tensor("out", out, dtype, shape)?, lse: check.statistic("lse", lse, shape)? })
+            Ok(Partial {
+                out: check.tensor("out", out, dtype, shape)?,
+                lse: check.statistic("lse", lse, shape)?,
+            })
         };
         let lses = [first.lse.view(), second.lse.view()];
         let parts = [part(&outs[0], &lses[0])?, part(&outs[1], &lses[1])?];
         if shape[2] == 0 {
-            return Err(Error::tensor("out", format!("shape {shape:?}"), "a head dim of at least 1"));
+            return Err(Error::tensor(
+                "out",
+                format!("shape {shape:?}"),
+                "a head dim of at least 1",
+            ));
         }
         let saved = self.new_saved(dtype, shape)?;
         let merged = Partial { out: saved.out.raw(), lse: saved.lse.raw().transposed() };

@@ -25,7 +25,12 @@ pub(super) unsafe fn forward(plan: &Plan, inputs: &CheckedInputs, saved: Saved<R
         unsafe { fill_padding(&site, results.iter().zip([0.0, f32::NEG_INFINITY]))? };
         let walk = Walk {
             site,
-            lanes: Lanes::open(group, &workspace, leg.itinerary.extents.exchanges(), tag(plan, inputs, pass))?,
+            lanes: Lanes::open(
+                group,
+                &workspace,
+                leg.itinerary.extents.exchanges(),
+                tag(plan, inputs, pass),
+            )?,
             inputs: Tensors { by_query: [inputs.q], by_key: [inputs.k, inputs.v] }.map(covered),
             results,
         };
@@ -62,7 +67,8 @@ pub(super) unsafe fn backward(
     for leg in &plan.0.legs {
         let site = Site::new(plan, leg, &workspace, dtype, pass);
         let covered = |side, tensor| site.covered(side, tensor);
-        let results = Tensors { by_query: [gradients.q], by_key: [gradients.k, gradients.v] }.map(covered);
+        let results =
+            Tensors { by_query: [gradients.q], by_key: [gradients.k, gradients.v] }.map(covered);
         // SAFETY: the caller vouches for the tensors.
         unsafe { fill_padding(&site, results.iter().map(|result| (result, 0.0)))? };
 
@@ -82,26 +88,39 @@ pub(super) unsafe fn backward(
         let by_key = [inputs.k, inputs.v].map(|tensor| covered(Side::Key, tensor));
         let walk = Walk {
             site,
-            lanes: Lanes::open(group, &workspace, leg.itinerary.extents.exchanges(), tag(plan, inputs, pass))?,
+            lanes: Lanes::open(
+                group,
+                &workspace,
+                leg.itinerary.extents.exchanges(),
+                tag(plan, inputs, pass),
+            )?,
             inputs: Tensors { by_query: [real(inputs.q), d_out, lse, delta], by_key },
             results,
         };
         let launch = |launch: Launch<4, 1, 2>| {
             let Some(kernels) = &leg.kernels else { return Ok(()) };
-            let ([_, d_out, lse, delta], [d_k, d_v]) = (launch.inputs.by_query, launch.results.by_key);
+            let ([_, d_out, lse, delta], [d_k, d_v]) =
+                (launch.inputs.by_query, launch.results.by_key);
             let chunk = |tensor: Raw| tensor.slice_heads(launch.heads.query.clone());
             let delta_from = (launch.block == 0 && !regroups)
                 .then(|| DeltaSource { out: chunk(source.out), d_lse: source.d_lse.map(chunk) });
-            let (operands, [d_q]) = (operands(plan, &site, inputs, &launch), launch.results.by_query);
+            let (operands, [d_q]) =
+                (operands(plan, &site, inputs, &launch), launch.results.by_query);
             // SAFETY: the walk hands out tensors that are this round's to read and write.
-            unsafe { kernels.backward(stream, &Backward { operands, d_out, lse, delta, delta_from, d_q, d_k, d_v }) }
+            unsafe {
+                kernels.backward(
+                    stream,
+                    &Backward { operands, d_out, lse, delta, delta_from, d_q, d_k, d_v },
+                )
+            }
         };
         // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
         unsafe { walk.run(launch)? };
 
         if let Some((sinks, d_sinks)) = inputs.sinks.zip(gradients.sinks).filter(|_| rows > 0) {
             let share = statistics.tensor(DType::F32, d_sinks.shape());
-            let add = RowCopy { from: share.into(), to: d_sinks.into(), rows: share.rows, add: true };
+            let add =
+                RowCopy { from: share.into(), to: d_sinks.into(), rows: share.rows, add: true };
             // SAFETY: as above; the walk has written delta, and has ended in this stream's order.
             unsafe {
                 device_kernels.sink_gradient(stream, sinks.address, lse, delta, share.address)?;
@@ -116,7 +135,10 @@ pub(super) unsafe fn backward(
 ///
 /// # Safety
 /// The results cover the site's rows, and are the caller's to write on its stream.
-unsafe fn fill_padding(site: &Site<'_>, results: impl Iterator<Item = ((Side, Raw), f32)>) -> Result<()> {
+unsafe fn fill_padding(
+    site: &Site<'_>,
+    results: impl Iterator<Item = ((Side, Raw), f32)>,
+) -> Result<()> {
     let device = site.group.device();
     for ((side, result), value) in results {
         let padding = result.slice_rows(site.itinerary.first_padding[side as usize]..result.rows);
@@ -141,7 +163,8 @@ fn operands<const I: usize, const Q: usize, const K: usize>(
         q: launch.inputs.by_query[0],
         k,
         v,
-        alibi_slopes: slopes.map(|slopes| slopes.address() + (first_head * size_of::<f32>()) as u64),
+        alibi_slopes: slopes
+            .map(|slopes| slopes.address() + (first_head * size_of::<f32>()) as u64),
         dropout: inputs.dropout,
         first_head,
         scratch: site.scratch(),

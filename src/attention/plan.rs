@@ -73,14 +73,16 @@ impl Plan {
             let kernels = computes.then(|| device.kernels.prepare(problem)).transpose()?;
             Ok(Leg { itinerary, kernels })
         });
-        let upload = |slopes: &Vec<f32>| Buffer::upload(&device.runtime, bytemuck::cast_slice(slopes));
+        let upload =
+            |slopes: &Vec<f32>| Buffer::upload(&device.runtime, bytemuck::cast_slice(slopes));
         let plan = Self(Arc::new(Planned {
             group: group.clone(),
             config: config.clone(),
             strategy: schedule.strategy(),
             heads_k_stride: schedule.heads_k_stride(),
             cost: schedule.cost(group.rank())?,
-            rows: [batch.rows_per_rank(), batch.key_rows_per_rank()].map(|rows| rows * batch.shardings.len()),
+            rows: [batch.rows_per_rank(), batch.key_rows_per_rank()]
+                .map(|rows| rows * batch.shardings.len()),
             fingerprint,
             legs: legs.collect::<Result<_>>()?,
             run_table: table.upload(&device.runtime)?,

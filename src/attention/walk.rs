@@ -60,7 +60,13 @@ pub(super) struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    pub fn new(plan: &'a Plan, leg: &'a Leg, workspace: &Workspace<'_>, dtype: DType, pass: Pass) -> Self {
+    pub fn new(
+        plan: &'a Plan,
+        leg: &'a Leg,
+        workspace: &Workspace<'_>,
+        dtype: DType,
+        pass: Pass,
+    ) -> Self {
         Self {
             group: &plan.0.group,
             itinerary: &leg.itinerary,
@@ -127,7 +133,13 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
     fn round(&self, index: usize) -> Round<'a> {
         let stages = &self.site.itinerary.stages;
         let (chunk, step) = (index / stages.len(), index % stages.len());
-        Round { index, chunk, stage: &stages[step], is_first: step == 0, is_last: step + 1 == stages.len() }
+        Round {
+            index,
+            chunk,
+            stage: &stages[step],
+            is_first: step == 0,
+            is_last: step + 1 == stages.len(),
+        }
     }
 
     fn chunk_of(&self, heads: &Heads, round: Round<'_>) -> Heads {
@@ -135,9 +147,15 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
     }
 
     /// The team's tokens for this rank's heads: a slice of `own`, or else a buffer.
-    fn held<const A: usize, const B: usize>(&self, own: Tensors<A, B>, slots: Slots, round: Round<'_>) -> Tensors<A, B> {
+    fn held<const A: usize, const B: usize>(
+        &self,
+        own: Tensors<A, B>,
+        slots: Slots,
+        round: Round<'_>,
+    ) -> Tensors<A, B> {
         let itinerary = self.site.itinerary;
-        let (heads, mut arena) = (self.chunk_of(&itinerary.heads, round), self.site.arena(slots, round.chunk));
+        let (heads, mut arena) =
+            (self.chunk_of(&itinerary.heads, round), self.site.arena(slots, round.chunk));
         own.map(|side, tensor| {
             let (rows, heads) = (itinerary.held[side as usize], heads.of(side));
             if !itinerary.extents.regroups {
@@ -158,7 +176,13 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
         self.held(self.results, self.site.buffers.results, round)
     }
 
-    fn buffers_like<const N: usize>(&self, like: [Raw; N], mut arena: Arena, dtype: DType, rows: usize) -> [Raw; N] {
+    fn buffers_like<const N: usize>(
+        &self,
+        like: [Raw; N],
+        mut arena: Arena,
+        dtype: DType,
+        rows: usize,
+    ) -> [Raw; N] {
         like.map(|tensor| arena.tensor(dtype, [rows, tensor.heads, tensor.dim]))
     }
 
@@ -168,7 +192,12 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
         if round.is_first && round.stage.sources.is_empty() {
             return own;
         }
-        self.buffers_like(own, self.site.arena(self.site.buffers.blocks, round.index), self.site.dtype, round.stage.keys)
+        self.buffers_like(
+            own,
+            self.site.arena(self.site.buffers.blocks, round.index),
+            self.site.dtype,
+            round.stage.keys,
+        )
     }
 
     /// The gradients of the chunk's first block. Other teams' contributions are added to them.
@@ -177,7 +206,12 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
         if !itinerary.extents.sums_key_gradients() {
             return last_stop;
         }
-        self.buffers_like(last_stop, self.site.arena(self.site.buffers.sums, round.chunk), DType::F32, itinerary.stages[0].keys)
+        self.buffers_like(
+            last_stop,
+            self.site.arena(self.site.buffers.sums, round.chunk),
+            DType::F32,
+            itinerary.stages[0].keys,
+        )
     }
 
     fn block_gradients(&self, round: Round<'_>) -> [Raw; K] {
@@ -185,7 +219,12 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
         if round.is_first {
             return home;
         }
-        self.buffers_like(home, self.site.arena(self.site.buffers.partials, round.index), self.site.dtype, round.stage.keys)
+        self.buffers_like(
+            home,
+            self.site.arena(self.site.buffers.partials, round.index),
+            self.site.dtype,
+            round.stage.keys,
+        )
     }
 
     fn launch_of(&self, round: Round<'_>, spare_multiprocessors: usize) -> Option<Launch<I, Q, K>> {
@@ -203,17 +242,26 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
     /// Brings in what the round reads, and says whether another rank took part.
     fn fetch(&self, round: Round<'_>) -> Result<bool> {
         let itinerary = self.site.itinerary;
-        let regrouped = round.is_first && itinerary.extents.regroups && self.regroup_inputs(round)?;
+        let regrouped =
+            round.is_first && itinerary.extents.regroups && self.regroup_inputs(round)?;
         let Stage { sources, targets, .. } = round.stage;
         if sources.is_empty() && targets.is_empty() {
             return Ok(regrouped);
         }
         let mut transfer = Transfer::new(self.site.run_table);
         for (own, block) in self.held_inputs(round).by_key.into_iter().zip(self.block(round)) {
-            targets.iter().for_each(|target| transfer.send(target.rank, own, target.rows, own.dtype));
-            sources.iter().for_each(|source| transfer.receive(source.rank, block, source.block_rows, own.dtype));
+            targets
+                .iter()
+                .for_each(|target| transfer.send(target.rank, own, target.rows, own.dtype));
+            sources.iter().for_each(|source| {
+                transfer.receive(source.rank, block, source.block_rows, own.dtype)
+            });
             if round.is_first && !sources.is_empty() {
-                self.copy(own.into(), itinerary.home_rows.of(block, self.site.run_table), own.rows)?;
+                self.copy(
+                    own.into(),
+                    itinerary.home_rows.of(block, self.site.run_table),
+                    own.rows,
+                )?;
             }
         }
         Ok(self.run_transfer(&transfer)? || regrouped)
@@ -226,16 +274,25 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
         let home = self.home_gradients(round);
         let mut transfer = Transfer::new(self.site.run_table);
         for (partial, sums) in self.block_gradients(round).into_iter().zip(home) {
-            sources.iter().for_each(|source| transfer.send(source.rank, partial, source.block_rows, wire));
-            targets.iter().for_each(|target| transfer.receive_and_add(target.rank, sums, target.home_rows, wire));
+            sources
+                .iter()
+                .for_each(|source| transfer.send(source.rank, partial, source.block_rows, wire));
+            targets.iter().for_each(|target| {
+                transfer.receive_and_add(target.rank, sums, target.home_rows, wire)
+            });
         }
         let returned = self.run_transfer(&transfer)?;
         if round.is_last && itinerary.extents.sums_key_gradients() {
             for (sums, held) in home.into_iter().zip(self.held_results(round).by_key) {
-                self.copy(itinerary.home_rows.of(sums, self.site.run_table), held.into(), held.rows)?;
+                self.copy(
+                    itinerary.home_rows.of(sums, self.site.run_table),
+                    held.into(),
+                    held.rows,
+                )?;
             }
         }
-        Ok((round.is_last && itinerary.extents.regroups && self.regroup_results(round)?) || returned)
+        Ok((round.is_last && itinerary.extents.regroups && self.regroup_results(round)?)
+            || returned)
     }
 
     /// From this rank's tokens for all heads, to the team's tokens for this rank's heads.
@@ -257,7 +314,8 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
         let (itinerary, kernels) = (self.site.itinerary, &self.site.group.device().kernels);
         let real_keys = itinerary.real[Side::Key as usize];
         // Members that share KV heads have one each, so this is the only chunk.
-        let shares_heads = self.results.by_key.first().is_some_and(|d_k| itinerary.team.len() > d_k.heads);
+        let shares_heads =
+            self.results.by_key.first().is_some_and(|d_k| itinerary.team.len() > d_k.heads);
         let mut landing = self.results;
         if shares_heads {
             let arena = self.site.arena(self.site.buffers.shared_sums, 0);
@@ -273,14 +331,26 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
                 let theirs = own.slice_heads(self.chunk_of(&member.heads, round).of(side));
                 transfer.send(member.rank, held, member.rows[side as usize], held.dtype);
                 if shares_heads && side == Side::Key {
-                    transfer.receive_and_add(member.rank, theirs, Pick::range(0..own.rows), held.dtype);
+                    transfer.receive_and_add(
+                        member.rank,
+                        theirs,
+                        Pick::range(0..own.rows),
+                        held.dtype,
+                    );
                 } else {
-                    transfer.receive(member.rank, theirs, itinerary.real[side as usize], held.dtype);
+                    transfer.receive(
+                        member.rank,
+                        theirs,
+                        itinerary.real[side as usize],
+                        held.dtype,
+                    );
                 }
             }
         }
         let is_remote = self.run_transfer(&transfer)?;
-        for (sums, own) in landing.by_key.into_iter().zip(self.results.by_key).filter(|_| shares_heads) {
+        for (sums, own) in
+            landing.by_key.into_iter().zip(self.results.by_key).filter(|_| shares_heads)
+        {
             self.copy(sums.into(), real_keys.of(own, self.site.run_table), sums.rows)?;
         }
         Ok(is_remote)

@@ -117,7 +117,11 @@ impl Group {
             return Ok(all);
         }
         let words = size_of_val(values) / size_of::<f32>();
-        let table = Tensor::from_slice(self.device(), bytemuck::cast_slice::<T, f32>(&all), [self.size(), 1, words])?;
+        let table = Tensor::from_slice(
+            self.device(),
+            bytemuck::cast_slice::<T, f32>(&all),
+            [self.size(), 1, words],
+        )?;
         let (mut transfer, row) = (Transfer::new(0), |rank| Pick::range(rank..rank + 1));
         for rank in (0..self.size()).filter(|&rank| rank != self.rank()) {
             transfer.send(rank, table.raw(), row(self.rank()), DType::F32);
@@ -142,7 +146,11 @@ impl Group {
         self.check_ranks(sharding.ranks())?;
         let tensor = tensor.view().on(self.device(), "the per-token tensor")?;
         if tensor.rows != rows {
-            return Err(Error::tensor("the per-token tensor", format!("{} rows", tensor.rows), rows));
+            return Err(Error::tensor(
+                "the per-token tensor",
+                format!("{} rows", tensor.rows),
+                rows,
+            ));
         }
         Ok(tensor)
     }
@@ -155,7 +163,13 @@ impl Group {
     ///
     /// # Safety
     /// As for [`transfer`](Self::transfer). Each rank's share for this one has `total`'s shape.
-    unsafe fn sum_shares(&self, table: u64, share: impl Fn(usize) -> (Raw, Pick), total: Raw, tag: u64) -> Result<()> {
+    unsafe fn sum_shares(
+        &self,
+        table: u64,
+        share: impl Fn(usize) -> (Raw, Pick),
+        total: Raw,
+        tag: u64,
+    ) -> Result<()> {
         let device = self.device();
         let sums = Tensor::zeros(device, DType::F32, total.shape())?;
         let mut transfer = Transfer::new(table);
@@ -169,7 +183,8 @@ impl Group {
         if total.is_empty() {
             return Ok(());
         }
-        let copy = RowCopy { from: sums.raw().into(), to: total.into(), rows: total.rows, add: false };
+        let copy =
+            RowCopy { from: sums.raw().into(), to: total.into(), rows: total.rows, add: false };
         // SAFETY: the shapes are equal, and the transfer has ended in this stream's order.
         unsafe { device.kernels.copy_rows(device.runtime.stream(), &copy) }
     }

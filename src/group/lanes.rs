@@ -16,7 +16,12 @@ pub(crate) struct Lanes<'a> {
 impl<'a> Lanes<'a> {
     /// Starts with the transfer lane behind all work so far. If the call `exchanges` nothing with
     /// other ranks, both lanes are the caller's stream.
-    pub fn open(group: &'a Group, _turn: &'a Workspace<'_>, exchanges: bool, tag: u64) -> Result<Self> {
+    pub fn open(
+        group: &'a Group,
+        _turn: &'a Workspace<'_>,
+        exchanges: bool,
+        tag: u64,
+    ) -> Result<Self> {
         let compute = group.device().runtime.stream();
         let transfer = group.0.side_stream.filter(|_| exchanges).unwrap_or(compute);
         let lanes = Self { group, compute, transfer, tag };

@@ -48,7 +48,11 @@ impl Group {
         let (rank, size) = (communicator.rank(), communicator.size());
         limits::check("ranks", size, MAX_RANKS)?;
         if rank >= size {
-            return Err(Error::invalid("the communicator's rank", rank, format!("below its size, {size}")));
+            return Err(Error::invalid(
+                "the communicator's rank",
+                rank,
+                format!("below its size, {size}"),
+            ));
         }
         let side_stream = (size > 1).then(|| device.runtime.create_stream()).transpose()?;
         Ok(Self(Arc::new(Shared {
@@ -125,7 +129,11 @@ impl Group {
             }
             // A graph outlives the call and may run on any stream, so it gets memory of its own.
             let captured = Buffer::new(runtime, bytes)?;
-            return Ok(Workspace { address: captured.address(), _captured: Some(captured), _turn: kept });
+            return Ok(Workspace {
+                address: captured.address(),
+                _captured: Some(captured),
+                _turn: kept,
+            });
         }
         let buffer = match kept.take().filter(|buffer| buffer.bytes() >= bytes) {
             Some(buffer) => buffer,

@@ -46,7 +46,8 @@ impl Piece {
     /// The rows themselves, if they already have the form of a message.
     fn in_place(&self) -> Option<Raw> {
         let Selection { tensor, runs } = self.selection;
-        (runs.is_none() && tensor.is_dense() && tensor.dtype == self.wire && !self.add).then_some(tensor)
+        (runs.is_none() && tensor.is_dense() && tensor.dtype == self.wire && !self.add)
+            .then_some(tensor)
     }
 }
 
@@ -78,14 +79,24 @@ impl Transfer {
 
     fn piece(&self, rank: usize, tensor: Raw, rows: Pick, wire: DType, add: bool) -> Option<Piece> {
         let is_empty = rows.rows == 0 || tensor.is_empty();
-        (!is_empty).then(|| Piece { rank, selection: rows.of(tensor, self.table), rows: rows.rows, wire, add })
+        (!is_empty).then(|| Piece {
+            rank,
+            selection: rows.of(tensor, self.table),
+            rows: rows.rows,
+            wire,
+            add,
+        })
     }
 
     /// The staging memory that rank `me` needs for this.
     pub fn staging_bytes(&self, me: usize) -> usize {
         let pieces = self.sends.iter().chain(&self.receives);
         let staged = pieces.filter(|piece| piece.rank != me && piece.in_place().is_none());
-        staged.map(|piece| Raw::dense(0, piece.wire, piece.shape()).bytes().next_multiple_of(ALIGNMENT)).sum()
+        staged
+            .map(|piece| {
+                Raw::dense(0, piece.wire, piece.shape()).bytes().next_multiple_of(ALIGNMENT)
+            })
+            .sum()
     }
 }
 
@@ -101,7 +112,9 @@ impl Lanes<'_> {
             // SAFETY: each side is one of the caller's pieces, or staging carved for that piece.
             unsafe { device.kernels.copy_rows(stream, &RowCopy { from, to, rows, add }) }
         };
-        let mut wire = |piece: &Piece| piece.in_place().unwrap_or_else(|| staging.tensor(piece.wire, piece.shape()));
+        let mut wire = |piece: &Piece| {
+            piece.in_place().unwrap_or_else(|| staging.tensor(piece.wire, piece.shape()))
+        };
         let message = |piece: &Piece, wire: Raw| Message {
             peer: piece.rank,
             address: wire.address,

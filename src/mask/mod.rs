@@ -29,13 +29,21 @@ pub(crate) struct Stretch {
 impl Stretch {
     /// The last query has the last key's position, so positions may be negative.
     pub fn queries(documents: &Documents, document: usize, offset: usize) -> Self {
-        let (rows, end) = (documents.queries(document), Self::keys(documents, document, 0).positions.end);
-        Self { first_row: i64::from(rows.start) + offset as i64, positions: end - rows.len() as i64..end }
+        let (rows, end) =
+            (documents.queries(document), Self::keys(documents, document, 0).positions.end);
+        Self {
+            first_row: i64::from(rows.start) + offset as i64,
+            positions: end - rows.len() as i64..end,
+        }
     }
 
     pub fn keys(documents: &Documents, document: usize, offset: usize) -> Self {
-        let (rows, start) = (documents.keys(document), i64::from(documents.first_position(document)));
-        Self { first_row: i64::from(rows.start) + offset as i64, positions: start..start + rows.len() as i64 }
+        let (rows, start) =
+            (documents.keys(document), i64::from(documents.first_position(document)));
+        Self {
+            first_row: i64::from(rows.start) + offset as i64,
+            positions: start..start + rows.len() as i64,
+        }
     }
 
     /// What turns a position into a row.
@@ -77,7 +85,13 @@ impl Mask {
         }
     }
 
-    fn push_bands(&self, queries: &Stretch, keys: &Stretch, prefix_end: i64, bands: &mut Vec<Band>) {
+    fn push_bands(
+        &self,
+        queries: &Stretch,
+        keys: &Stretch,
+        prefix_end: i64,
+        bands: &mut Vec<Band>,
+    ) {
         let (left, right) = (distance(self.window_left), distance(self.window_right));
         let shift = keys.shift() - queries.shift();
         let mut push = |rows: Range<i64>, columns: Range<i64>, right: i64| {

@@ -150,14 +150,38 @@ impl Buffers {
         let by_chunk = extents.chunks.min(2);
         let by_round = if extents.gathers { by_chunk } else { 2 };
         Self {
-            inputs: slots(by_chunk, TENSORS, when(extents.regroups, held * row.inputs(pass, chunk))),
-            results: slots(by_chunk, TENSORS, when(extents.regroups, held * row.results(pass, chunk))),
+            inputs: slots(
+                by_chunk,
+                TENSORS,
+                when(extents.regroups, held * row.inputs(pass, chunk)),
+            ),
+            results: slots(
+                by_chunk,
+                TENSORS,
+                when(extents.regroups, held * row.results(pass, chunk)),
+            ),
             blocks: slots(by_round, 2, block_rows * row.keys(chunk)),
             partials: slots(2, 2, when(backward && !extents.gathers, block_rows * row.keys(chunk))),
-            sums: slots(by_chunk, 2, when(backward && extents.sums_key_gradients(), home_rows * wide_row.keys(chunk))),
-            shared_sums: slots(1, 2, when(backward && members > config.kv_heads, own * wide_row.keys(all_keys))),
-            statistics: slots(1, 2, when(backward, (extents.local_rows + 1) * config.heads * size_of::<f32>())),
-            staging: slots(1, key_messages.max(2 * TENSORS * (members - 1)), team_bytes.max(staged_keys * row.keys(chunk))),
+            sums: slots(
+                by_chunk,
+                2,
+                when(backward && extents.sums_key_gradients(), home_rows * wide_row.keys(chunk)),
+            ),
+            shared_sums: slots(
+                1,
+                2,
+                when(backward && members > config.kv_heads, own * wide_row.keys(all_keys)),
+            ),
+            statistics: slots(
+                1,
+                2,
+                when(backward, (extents.local_rows + 1) * config.heads * size_of::<f32>()),
+            ),
+            staging: slots(
+                1,
+                key_messages.max(2 * TENSORS * (members - 1)),
+                team_bytes.max(staged_keys * row.keys(chunk)),
+            ),
             bytes,
         }
     }

@@ -56,11 +56,13 @@ impl RankCost {
         // What arrives and what leaves within the team.
         let [forward, backward] = [Pass::Forward, Pass::Backward].map(|pass| {
             let (mine, others) = (share.heads, share.other_heads);
-            let received = guests * row.inputs(pass, mine) + extents.own * row.results(pass, others);
+            let received =
+                guests * row.inputs(pass, mine) + extents.own * row.results(pass, others);
             let sent = guests * row.results(pass, mine) + extents.own * row.inputs(pass, others);
             [received, sent]
         });
-        let [received, sent] = [extents.received, extents.sent].map(|flow| flow.rows * row.keys(share.heads));
+        let [received, sent] =
+            [extents.received, extents.sent].map(|flow| flow.rows * row.keys(share.heads));
         let buffers = Buffers::new(extents, config, DType::Bf16, Pass::Backward);
         let team_bytes = (forward[0] + backward[0]).max(forward[1] + backward[1]);
         Self {
@@ -91,14 +93,20 @@ impl RankCost {
 }
 
 /// Compute and transfers overlap, except for the first round's fetch and the last one's return.
-fn modelled_time(extents: &Extents, share: &Share, team_bytes: u128, config: &Config) -> std::time::Duration {
+fn modelled_time(
+    extents: &Extents,
+    share: &Share,
+    team_bytes: u128,
+    config: &Config,
+) -> std::time::Duration {
     let cluster = config.cluster;
     let (near, far) = (u128::from(cluster.node_gb_per_s), u128::from(cluster.network_gb_per_s));
     let [chunks, stages] = [extents.chunks, share.stages].map(|count| count as u128);
     let dims = (config.qk_dim + config.v_dim) as u128;
     let rows = (extents.held * share.heads.query) as u128;
 
-    let operations = u128::from(share.pairs) * share.heads.query as u128 * dims * OPERATIONS_PER_PAIR_AND_DIM;
+    let operations =
+        u128::from(share.pairs) * share.heads.query as u128 * dims * OPERATIONS_PER_PAIR_AND_DIM;
     let arithmetic = operations / (u128::from(cluster.tflops) * 1000);
     let idle = arithmetic * chunks * IDLE_ROWS_PER_LAUNCH / rows.max(IDLE_ROWS_PER_LAUNCH);
     let merges = match (extents.gathers, extents.received.peers) {

@@ -42,7 +42,10 @@ impl Heads {
     pub fn chunk(&self, index: usize, stride: usize) -> Self {
         let [from, to] = [index, index + 1].map(|index| (index * stride).min(self.kv.len()));
         let (query, kv) = (self.query.start, self.kv.start);
-        Self { query: query + from * self.group()..query + to * self.group(), kv: kv + from..kv + to }
+        Self {
+            query: query + from * self.group()..query + to * self.group(),
+            kv: kv + from..kv + to,
+        }
     }
 
     pub fn of(&self, side: Side) -> Range<usize> {

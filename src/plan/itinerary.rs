@@ -74,18 +74,27 @@ pub(crate) struct Work {
 
 impl Schedule {
     /// `rank`'s way through each part. `keep` converts each set of rows.
-    pub(crate) fn itineraries<R>(&self, rank: usize, mut keep: impl FnMut(&Rows) -> R) -> Vec<(Itinerary<R>, Work)> {
+    pub(crate) fn itineraries<R>(
+        &self,
+        rank: usize,
+        mut keep: impl FnMut(&Rows) -> R,
+    ) -> Vec<(Itinerary<R>, Work)> {
         self.seats(rank).map(|seat| self.itinerary(&seat, &mut keep)).collect()
     }
 
-    fn itinerary<R>(&self, seat: &Seat<'_>, keep: &mut impl FnMut(&Rows) -> R) -> (Itinerary<R>, Work) {
+    fn itinerary<R>(
+        &self,
+        seat: &Seat<'_>,
+        keep: &mut impl FnMut(&Rows) -> R,
+    ) -> (Itinerary<R>, Work) {
         let Seat { part, teams, rank, .. } = *seat;
         let (members, count) = (teams.members, teams.teams.len());
         let (index, member) = (rank / members, rank % members);
         let (mine, extents) = (&teams.teams[index], self.extents(seat));
         let (queries, keys) = (&mine.held, part.keys_beside(&mine.held));
 
-        let gathered = extents.gathers.then(|| Rows::union([keys.runs(), mine.needed.runs()].concat()));
+        let gathered =
+            extents.gathers.then(|| Rows::union([keys.runs(), mine.needed.runs()].concat()));
         let home = gathered.as_ref().unwrap_or(keys);
         let mut work = Work { tokens: part.tokens(Side::Query, queries), blocks: Vec::new() };
         // The first stage holds the team's own keys, and under all-gather every step's as well.
@@ -95,9 +104,11 @@ impl Schedule {
                 (source, mine.needed.intersection(&teams.teams[source].held))
             }));
             let block = if is_first { home } else { &arriving[0].1 };
-            let sources = arriving.iter().filter(|(_, rows)| !rows.is_empty()).map(|(source, rows)| {
-                Source { rank: source * members + member, block_rows: keep(&block.locate(rows)) }
-            });
+            let sources =
+                arriving.iter().filter(|(_, rows)| !rows.is_empty()).map(|(source, rows)| Source {
+                    rank: source * members + member,
+                    block_rows: keep(&block.locate(rows)),
+                });
             let sources = Vec::from_iter(sources);
             let targets = steps.iter().filter_map(|step| {
                 let target = (index + step) % count;
@@ -110,7 +121,8 @@ impl Schedule {
             });
             let launches = is_first || !block.is_empty();
             if launches {
-                let (visibility, tokens) = (part.visibility(queries, block), part.tokens(Side::Key, block));
+                let (visibility, tokens) =
+                    (part.visibility(queries, block), part.tokens(Side::Key, block));
                 work.blocks.push(KeyBlock { keys: block.len(), visibility, tokens });
             }
             let block_index = launches.then(|| work.blocks.len() - 1);
@@ -129,7 +141,9 @@ impl Schedule {
         }));
         let local = SIDES.map(|side| part.local_rows(&self.batch, rank, side));
         let real = local.each_ref().map(|(_, real)| real);
-        let leading = |real: &Rows| real.runs().first().filter(|run| run.start == 0).map_or(0, |run| run.len());
+        let leading = |real: &Rows| {
+            real.runs().first().filter(|run| run.start == 0).map_or(0, |run| run.len())
+        };
         let itinerary = Itinerary {
             extents,
             covered: local.each_ref().map(|(covered, _)| covered.clone()),

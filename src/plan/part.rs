@@ -44,7 +44,12 @@ impl Part {
         firsts.map(|first| Self::new(batch, first..first + size, config, &mut offsets)).collect()
     }
 
-    fn new(batch: &Batch, sequences: Range<usize>, config: &Config, offsets: &mut [usize; 2]) -> Self {
+    fn new(
+        batch: &Batch,
+        sequences: Range<usize>,
+        config: &Config,
+        offsets: &mut [usize; 2],
+    ) -> Self {
         let first_key = offsets[1];
         let (mut bands, mut origins) = (Vec::new(), [Vec::new(), Vec::new()]);
         let mut owned = vec![Rows::default(); batch.ranks()];

@@ -16,7 +16,9 @@ pub(super) fn spans(bands: &Bands, rows: &Rows, columns: &Rows) -> Vec<Span> {
                 let ([start, end], steady_for) = edges(band, left.start, columns);
                 let count = (left.len() as u32 - 1).min(steady_for) + 1;
                 let local = first_local + (left.start - run.start);
-                if let Some(span) = without_empty_rows(Span { rows: local..local + count, start, end }) {
+                if let Some(span) =
+                    without_empty_rows(Span { rows: local..local + count, start, end })
+                {
                     append(&mut spans, span);
                 }
                 left.start += count;
@@ -33,12 +35,14 @@ fn edges(band: &Band, row: u32, columns: &Rows) -> ([Edge; 2], u32) {
     let reach = band.reach(row..row + 1);
     let held_back = (band.columns.start as i32 - unclipped.start).max(0) as u32;
     let room = (band.columns.end as i32 - unclipped.end).max(0) as u32;
-    let start = if held_back > 0 { (reach.start, false, held_back) } else { (reach.start, true, u32::MAX) };
+    let start =
+        if held_back > 0 { (reach.start, false, held_back) } else { (reach.start, true, u32::MAX) };
     let end = if room > 0 { (reach.end, true, room) } else { (reach.end, false, u32::MAX) };
     let mut steady_for = u32::MAX;
     let edges = [start, end].map(|(column, moves, until_corner)| {
         let count = columns.count_below(column);
-        steady_for = steady_for.min(until_corner).min(if moves { count.steady_for } else { u32::MAX });
+        steady_for =
+            steady_for.min(until_corner).min(if moves { count.steady_for } else { u32::MAX });
         Edge { column: count.value, moves: moves && count.grows }
     });
     (edges, steady_for)
@@ -68,7 +72,9 @@ fn append(spans: &mut Vec<Span>, span: Span) {
             let fits = (rows == 1 || old.moves == moves) && (more == 1 || new.moves == moves);
             fits.then_some(Edge { moves, ..old })
         };
-        if let (Some(start), Some(end)) = (joined(last.start, span.start), joined(last.end, span.end)) {
+        if let (Some(start), Some(end)) =
+            (joined(last.start, span.start), joined(last.end, span.end))
+        {
             *last = Span { rows: last.rows.start..span.rows.end, start, end };
             return;
         }

@@ -51,7 +51,8 @@ pub(super) struct Choice {
 
 impl Choice {
     fn new(config: &Config, strategy: Strategy, members: usize, stride: usize) -> Self {
-        let heads = Vec::from_iter((0..members).map(|member| Heads::of_member(config, member, members)));
+        let heads =
+            Vec::from_iter((0..members).map(|member| Heads::of_member(config, member, members)));
         Self {
             strategy,
             stride,
@@ -73,7 +74,8 @@ struct Local {
 impl Local {
     fn new(batch: &Batch, part: &Part, rank: usize) -> Self {
         let [(rows, queries), (_, keys)] = SIDES.map(|side| part.local_rows(batch, rank, side));
-        let has_gaps = [queries, keys].iter().any(|real| real.runs().iter().any(|run| run.start > 0));
+        let has_gaps =
+            [queries, keys].iter().any(|real| real.runs().iter().any(|run| run.start > 0));
         Self { rows: rows.len(), has_gaps }
     }
 }
@@ -85,14 +87,17 @@ impl Schedule {
         config.check()?;
         let parts = Part::split(&batch, config);
         let (ranks, budget) = (batch.ranks(), budget(&batch, config));
-        let locals = Vec::from_iter(parts.iter().map(|part| {
-            Vec::from_iter((0..ranks).map(|rank| Local::new(&batch, part, rank)))
-        }));
+        let locals = Vec::from_iter(
+            parts
+                .iter()
+                .map(|part| Vec::from_iter((0..ranks).map(|rank| Local::new(&batch, part, rank)))),
+        );
 
         let mut best = None;
         for (members, strategies) in candidates(config, ranks)? {
             let ranks_per_node = config.cluster.ranks_per_node;
-            let teams = Vec::from_iter(parts.iter().map(|part| Teams::new(part, members, ranks_per_node)));
+            let teams =
+                Vec::from_iter(parts.iter().map(|part| Teams::new(part, members, ranks_per_node)));
             let choices = strategies.into_iter().flat_map(|strategy| {
                 strides(config).map(move |stride| Choice::new(config, strategy, members, stride))
             });
@@ -119,7 +124,8 @@ impl Schedule {
             unreachable!("there is always a strategy and a stride");
         };
         if config.memory_budget.is_some() && bytes > budget as u64 {
-            let expected = format!("at least {bytes} bytes, the least that an allowed choice needs");
+            let expected =
+                format!("at least {bytes} bytes, the least that an allowed choice needs");
             return Err(Error::invalid("memory_budget", budget, expected));
         }
         Ok(Self { batch, config: config.clone(), parts, teams, choice })
@@ -138,7 +144,8 @@ impl Schedule {
     /// The work, traffic and memory of `rank`.
     pub fn cost(&self, rank: usize) -> Result<RankCost> {
         self.batch.shardings[0].owned_by(rank)?;
-        let costs = self.seats(rank).map(|seat| seat.cost(Local::new(&self.batch, seat.part, rank)));
+        let costs =
+            self.seats(rank).map(|seat| seat.cost(Local::new(&self.batch, seat.part, rank)));
         Ok(costs.fold(RankCost::default(), RankCost::then))
     }
 
@@ -225,7 +232,8 @@ fn candidates(config: &Config, ranks: usize) -> Result<Vec<(usize, Vec<Strategy>
         None if ranks == 1 => vec![(1, vec![Strategy::Ring])],
         None => {
             let node = config.cluster.ranks_per_node;
-            let plain = [(1, vec![Strategy::Ring, Strategy::AllGather]), (ranks, vec![Strategy::Ulysses])];
+            let plain =
+                [(1, vec![Strategy::Ring, Strategy::AllGather]), (ranks, vec![Strategy::Ulysses])];
             let has_nodes = node > 1 && node < ranks && ranks % node == 0;
             plain.into_iter().chain(has_nodes.then(|| hybrid(node))).collect()
         }
@@ -240,9 +248,11 @@ fn strides(config: &Config) -> impl Iterator<Item = usize> {
 
 fn budget(batch: &Batch, config: &Config) -> usize {
     config.memory_budget.unwrap_or_else(|| {
-        let (row, heads) = (RowBytes::new(config, DType::Bf16), Heads::of_member(config, 0, 1).count());
+        let (row, heads) =
+            (RowBytes::new(config, DType::Bf16), Heads::of_member(config, 0, 1).count());
         let sequences = if batch.sequential { 1 } else { batch.shardings.len() };
-        let tensors = sequences * batch.rows_per_rank() * row.inputs(super::span::Pass::Backward, heads);
+        let tensors =
+            sequences * batch.rows_per_rank() * row.inputs(super::span::Pass::Backward, heads);
         (DEFAULT_BUDGET.0 * tensors).max(DEFAULT_BUDGET.1)
     })
 }

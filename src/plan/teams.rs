@@ -51,7 +51,8 @@ pub(crate) struct Teams {
 impl Teams {
     pub fn new(part: &Part, members: usize, ranks_per_node: usize) -> Self {
         let mut teams = Vec::from_iter(part.owned.chunks(members).map(|owned| {
-            let held = Rows::union(owned.iter().flat_map(|rows| rows.runs().iter().cloned()).collect());
+            let held =
+                Rows::union(owned.iter().flat_map(|rows| rows.runs().iter().cloned()).collect());
             let (needed, pairs) = (part.needed_by(&held), part.pairs(&held));
             Team { held, needed, pairs, received: Flow::default(), sent: Flow::default() }
         }));
@@ -61,8 +62,11 @@ impl Teams {
         for target in (0..count).filter(|_| count > 1) {
             for run in teams[target].needed.runs() {
                 let first = holders.partition_point(|(held, _)| held.end <= run.start);
-                for (held, holder) in holders[first..].iter().take_while(|(held, _)| held.start < run.end) {
-                    rows_from[*holder] += (held.end.min(run.end) - held.start.max(run.start)) as usize;
+                for (held, holder) in
+                    holders[first..].iter().take_while(|(held, _)| held.start < run.end)
+                {
+                    rows_from[*holder] +=
+                        (held.end.min(run.end) - held.start.max(run.start)) as usize;
                 }
             }
             for (source, rows) in rows_from.iter_mut().map(std::mem::take).enumerate() {
@@ -84,9 +88,10 @@ impl Teams {
 
 /// All runs of tokens in ascending order, each with the team that holds it.
 fn holders(teams: &[Team]) -> Vec<(Range<u32>, usize)> {
-    let runs = teams.iter().enumerate().flat_map(|(index, team)| {
-        team.held.runs().iter().map(move |run| (run.clone(), index))
-    });
+    let runs = teams
+        .iter()
+        .enumerate()
+        .flat_map(|(index, team)| team.held.runs().iter().map(move |run| (run.clone(), index)));
     let mut runs = Vec::from_iter(runs);
     runs.sort_by_key(|(run, _)| run.start);
     runs

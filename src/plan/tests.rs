@@ -1,1 +1,234 @@
+//! The planner against a mask that is evaluated pair by pair.
 
+use std::collections::BTreeSet;
+
+use proptest::prelude::{Just, ProptestConfig, Strategy as Generator, any};
+use proptest::test_runner::RngSeed;
+use proptest::{collection, option, prop_assert, prop_assert_eq, prop_oneof, proptest};
+
+use super::heads::Heads;
+use super::part::Part;
+use super::span::Span;
+use crate::rows::Rows;
+use crate::{Batch, Config, Documents, Schedule, Sharding, Strategy};
+
+type Pairs = BTreeSet<(usize, usize)>;
+
+#[derive(Clone, Debug)]
+struct Case {
+    /// Query length, key length, parent and open prefix of each document.
+    documents: Vec<(usize, usize, i64, usize)>,
+    crosses: bool,
+    causal: bool,
+    windows: [Option<usize>; 2],
+    chunk: Option<usize>,
+}
+
+fn case(may_cross: bool) -> impl Generator<Value = Case> {
+    let length = || prop_oneof![0..3usize, 0..25usize];
+    let documents = collection::vec((length(), length(), any::<(u8, u8)>()), 0..6);
+    let window = || option::weighted(0.4, prop_oneof![9 => 0..12usize, 1 => Just(usize::MAX)]);
+    let mask = (any::<bool>(), window(), window(), option::weighted(0.3, 1..9usize));
+    (documents, any::<[bool; 3]>(), mask).prop_map(
+        move |(drawn, [crosses, shares, opens], mask)| {
+            let crosses = crosses && may_cross;
+            let documents =
+                drawn.iter().enumerate().map(|(index, &(queries, keys, (parent, open)))| {
+                    let keys = if crosses { keys } else { queries };
+                    let parent =
+                        if shares && !crosses { i64::from(parent) % (index as i64 + 1) } else { 0 };
+                    (
+                        queries,
+                        keys,
+                        parent - 1,
+                        if opens { usize::from(open) % (keys + 1) } else { 0 },
+                    )
+                });
+            let (causal, left, right, chunk) = mask;
+            Case { documents: documents.collect(), crosses, causal, windows: [left, right], chunk }
+        },
+    )
+}
+
+impl Case {
+    fn build(&self) -> (Documents, Config) {
+        let column = |pick: fn(&(usize, usize, i64, usize)) -> i64| {
+            Vec::from_iter(self.documents.iter().map(pick))
+        };
+        let mut documents = Documents::from_lengths(&column(|entry| entry.0 as i64)).unwrap();
+        if self.crosses {
+            let keys = Documents::from_lengths(&column(|entry| entry.1 as i64)).unwrap();
+            documents = documents.with_keys(keys.cu_seqlens(), keys.rows()).unwrap();
+        }
+        let documents = documents.with_parents(&column(|entry| entry.2)).unwrap();
+        let mut config = Config::new(4, 2, 8);
+        config.mask.causal = self.causal;
+        [config.mask.window_left, config.mask.window_right] = self.windows;
+        config.mask.chunk = self.chunk;
+        (documents.with_prefix_lm(&column(|entry| entry.3 as i64)).unwrap(), config)
+    }
+
+    fn visible(&self) -> Pairs {
+        let (mut pairs, mut texts) = (Pairs::new(), Vec::<Vec<usize>>::new());
+        let (mut first_query, mut first_key) = (0, 0);
+        for &(queries, keys, parent, open) in &self.documents {
+            let mut text =
+                usize::try_from(parent).map_or(Vec::new(), |parent| texts[parent].clone());
+            let open_end = (text.len() + open) as i128;
+            text.extend(first_key..first_key + keys);
+            for query in 0..queries {
+                let at = (text.len() + query) as i128 - queries as i128;
+                for (position, &key) in (0i128..).zip(&text) {
+                    let within = |limit: Option<usize>, distance| {
+                        limit.is_none_or(|limit| distance <= limit as i128)
+                    };
+                    let chunk_of =
+                        |position: i128| self.chunk.map(|size| position.div_euclid(size as i128));
+                    if (!self.causal || position <= at || position < open_end)
+                        && within(self.windows[0], at - position)
+                        && within(self.windows[1], position - at)
+                        && chunk_of(at) == chunk_of(position)
+                    {
+                        pairs.insert((first_query + query, key));
+                    }
+                }
+            }
+            texts.push(text);
+            (first_query, first_key) = (first_query + queries, first_key + keys);
+        }
+        pairs
+    }
+}
+
+fn shard(documents: &Documents, config: &Config, ranks: usize, kind: u64) -> Sharding {
+    let scattered = |token: usize| {
+        crate::group::fingerprint((kind, token / (1 + kind as usize % 3))) as usize % ranks
+    };
+    match kind % 5 {
+        0 => Sharding::contiguous(documents, ranks),
+        1 => Sharding::zigzag(documents, ranks),
+        2 => Sharding::balanced(documents, &[config], ranks),
+        3 => Sharding::from_owners(
+            documents,
+            &Vec::from_iter((0..documents.tokens()).map(|token| token % ranks)),
+            ranks,
+        ),
+        _ => Sharding::from_owners(
+            documents,
+            &Vec::from_iter((0..documents.tokens()).map(scattered)),
+            ranks,
+        ),
+    }
+    .unwrap()
+}
+
+/// The spans' pairs as tokens. Panics if they break the promises of `Visibility`.
+fn expand(spans: &[Span], rows: &Rows, columns: &Rows) -> Pairs {
+    assert!(spans.is_sorted_by_key(|span| span.rows.start));
+    let (rows, columns) = (Vec::from_iter(rows.iter()), Vec::from_iter(columns.iter()));
+    let mut pairs = Pairs::new();
+    for span in spans {
+        let before = pairs.len();
+        for row in span.rows.clone() {
+            assert!(!span.interval(row).is_empty());
+            for column in span.interval(row) {
+                assert!(
+                    pairs.insert((rows[row as usize], columns[column as usize])),
+                    "a pair is covered twice"
+                );
+            }
+        }
+        assert_eq!(span.pairs(), (pairs.len() - before) as u64);
+    }
+    pairs
+}
+
+fn assert_spans_match(part: &Part, queries: &Rows, keys: &Rows, visible: &Pairs) {
+    let (rows, columns) = (BTreeSet::from_iter(queries.iter()), BTreeSet::from_iter(keys.iter()));
+    let inside = |(query, key): &(usize, usize)| rows.contains(query) && columns.contains(key);
+    let expected = Pairs::from_iter(visible.iter().copied().filter(inside));
+    let visibility = part.visibility(queries, keys);
+    assert_eq!(expand(&visibility.by_query, queries, keys), expected);
+    let by_key = expand(&visibility.by_key, keys, queries);
+    assert_eq!(Pairs::from_iter(by_key.into_iter().map(|(key, query)| (query, key))), expected);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn spans_on_one_rank_are_the_mask(case in case(true)) {
+        let (documents, config) = case.build();
+        let part = &Part::split(&Batch::from(&documents), &config)[0];
+        let (queries, visible) = (&part.owned[0], case.visible());
+        assert_spans_match(part, queries, part.keys_beside(queries), &visible);
+        prop_assert_eq!(part.pairs(queries), visible.len() as u64);
+    }
+
+    #[test]
+    fn spans_between_any_two_ranks_are_the_mask(case in case(false), ranks in 1..6usize, kind: u64) {
+        let (documents, config) = case.build();
+        let part = &Part::split(&Batch::from(&shard(&documents, &config, ranks, kind)), &config)[0];
+        let visible = case.visible();
+        for queries in &part.owned {
+            part.owned.iter().for_each(|keys| assert_spans_match(part, queries, keys, &visible));
+            let mine = Vec::from_iter(visible.iter().filter(|(query, _)| queries.iter().any(|own| own == *query)));
+            prop_assert_eq!(part.pairs(queries), mine.len() as u64);
+            let needed = BTreeSet::from_iter(mine.iter().map(|(_, key)| *key));
+            prop_assert_eq!(BTreeSet::from_iter(part.needed_by(queries).iter()), needed);
+        }
+    }
+
+    #[test]
+    fn shardings_deal_each_token_once_and_evenly(case in case(false), ranks in 1..10usize, kind in 0..3u64, padding in 0..4usize) {
+        let (documents, config) = case.build();
+        let (tokens, rows) = (documents.tokens(), documents.tokens() + padding);
+        let sharding = shard(&documents.padded_to(rows).unwrap(), &config, ranks, kind);
+        prop_assert_eq!(sharding.rows_per_rank(), rows.div_ceil(ranks));
+        prop_assert_eq!(sharding.owned().iter().map(Rows::len).sum::<usize>(), tokens);
+        let values = Vec::from_iter((0..rows).map(|row| (row < tokens).then_some(row)));
+        let shards = Vec::from_iter((0..ranks).map(|rank| sharding.shard(rank, &values, None).unwrap()));
+        prop_assert!(shards.iter().all(|shard| shard.iter().flatten().is_sorted()));
+        prop_assert_eq!(sharding.unshard(&shards, None).unwrap(), values);
+    }
+
+    #[test]
+    fn stages_cover_the_mask_and_both_ends_of_a_link_agree(case in case(false), ranks in 1..9usize, kind: u64, strategy in 0..4usize) {
+        let (documents, config) = case.build();
+        let hybrid = Strategy::Hybrid { ranks_per_node: if ranks % 2 == 0 { 2 } else { 1 } };
+        let config = config.strategy([Strategy::Ring, Strategy::AllGather, Strategy::Ulysses, hybrid][strategy]);
+        let schedule = Schedule::new(&shard(&documents, &config, ranks, kind), &config).unwrap();
+        let (mut pairs, mut sent, mut received) = (0, BTreeSet::new(), BTreeSet::new());
+        for rank in 0..ranks {
+            let (itinerary, work) = schedule.itineraries(rank, Rows::len).remove(0);
+            let spans = work.blocks.iter().flat_map(|block| &block.visibility.by_query);
+            let computed = spans.map(Span::pairs).sum::<u64>() * itinerary.heads.query.len() as u64;
+            prop_assert_eq!(computed, schedule.cost(rank).unwrap().pairs);
+            pairs += computed;
+            for (step, stage) in itinerary.stages.iter().enumerate() {
+                sent.extend(stage.targets.iter().map(|target| (step, rank, target.rank, target.rows)));
+                received.extend(stage.sources.iter().map(|source| (step, source.rank, rank, source.block_rows)));
+            }
+        }
+        prop_assert_eq!(pairs, (case.visible().len() * config.heads) as u64);
+        prop_assert_eq!(sent, received);
+    }
+}
+
+#[test]
+fn members_share_out_every_query_head_with_its_own_kv_head() {
+    for (kv_heads, group, members) in
+        (0..9 * 7 * 20).map(|n| (1 + n % 9, 1 + n / 9 % 7, 1 + n / 63))
+    {
+        let config = Config::new(kv_heads * group, kv_heads, 8);
+        let mut dealt = Vec::new();
+        for heads in (0..members).map(|member| Heads::of_member(&config, member, members)) {
+            for chunk in (0..kv_heads).map(|index| heads.chunk(index, 2)) {
+                let kv_of =
+                    |query: usize| chunk.kv.start + (query - chunk.query.start) / chunk.group();
+                dealt.extend(chunk.query.clone().map(|query| (query, kv_of(query))));
+            }
+        }
+        assert_eq!(dealt, Vec::from_iter((0..config.heads).map(|query| (query, query / group))));
+    }
+}

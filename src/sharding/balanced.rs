@@ -10,7 +10,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use crate::mask::Bands;
+use super::costs::Costs;
 use crate::rows::Rows;
 use crate::{Config, Documents};
 
@@ -36,32 +36,6 @@ pub(super) fn assign(documents: &Documents, layers: &[&Config], ranks: usize) ->
     shares.collect()
 }
 
-/// The attention work of each query, summed over the layers.
-struct Costs(Vec<(Bands, u128)>);
-
-impl Costs {
-    fn new(documents: &Documents, layers: &[&Config]) -> Self {
-        let mut weights = Vec::new();
-        for layer in layers {
-            let weight = (layer.heads * (layer.qk_dim + layer.v_dim)) as u128;
-            match weights.iter_mut().find(|(mask, _)| *mask == layer.mask) {
-                Some((_, sum)) => *sum += weight,
-                None => weights.push((layer.mask, weight)),
-            }
-        }
-        Self(Vec::from_iter(weights.into_iter().map(|(mask, weight)| {
-            let mut bands = Vec::new();
-            mask.bands(documents, [0, 0], &mut bands);
-            (Bands::new(bands), weight)
-        })))
-    }
-
-    fn of(&self, tokens: Range<u32>) -> u128 {
-        let pairs = |bands: &Bands| bands.pairs_before(tokens.end) - bands.pairs_before(tokens.start);
-        self.0.iter().map(|(bands, weight)| u128::from(pairs(bands)) * weight).sum()
-    }
-}
-
 /// A document in the circle. A *place* is an index into the circle.
 struct Stop {
     first_place: u32,
@@ -79,7 +53,8 @@ struct Circle {
 impl Circle {
     fn new(documents: &Documents, costs: Costs) -> Self {
         let count = documents.count();
-        let own_cost = Vec::from_iter((0..count).map(|document| costs.of(documents.queries(document))));
+        let own_cost =
+            Vec::from_iter((0..count).map(|document| costs.of(documents.queries(document))));
         // Documents that share a prefix stay side by side, and rank by their cost per token together.
         let (mut roots, mut families) = (Vec::with_capacity(count), vec![(0, 0); count]);
         for (document, cost) in own_cost.iter().enumerate() {
@@ -88,7 +63,8 @@ impl Circle {
             families[root].0 += cost;
             families[root].1 += documents.queries(document).len() as u128;
         }
-        let mut order = Vec::from_iter((0..count).filter(|&document| !documents.queries(document).is_empty()));
+        let mut order =
+            Vec::from_iter((0..count).filter(|&document| !documents.queries(document).is_empty()));
         order.sort_by_cached_key(|&document| {
             let (cost, tokens) = families[roots[document]];
             Reverse((cost / tokens, roots[document], document))
@@ -96,7 +72,12 @@ impl Circle {
         let (mut place, mut cost_before, mut last_root) = (0, 0, None);
         let stops = Vec::from_iter(order.into_iter().map(|document| {
             let opens_family = last_root.replace(roots[document]) != Some(roots[document]);
-            let stop = Stop { first_place: place, tokens: documents.queries(document), cost_before, opens_family };
+            let stop = Stop {
+                first_place: place,
+                tokens: documents.queries(document),
+                cost_before,
+                opens_family,
+            };
             place += stop.tokens.len() as u32;
             cost_before += own_cost[document];
             stop
@@ -167,7 +148,8 @@ impl Rest<'_> {
     }
 
     fn cost_of(&self, offset: i64, length: u32) -> u128 {
-        let cost = |run: Range<u32>| self.circle.cost_before(run.end) - self.circle.cost_before(run.start);
+        let cost =
+            |run: Range<u32>| self.circle.cost_before(run.end) - self.circle.cost_before(run.start);
         self.arc(offset, length).map(cost).sum()
     }
 
@@ -205,13 +187,19 @@ impl Rest<'_> {
         let mut candidates = vec![even];
         for end in [0, i64::from(length)] {
             let here = self.circle.stop_at(self.place_at(even + end));
-            let offset_at = |stop: &Stop| i64::from(self.free.count_below(stop.first_place).value) - end;
+            let offset_at =
+                |stop: &Stop| i64::from(self.free.count_below(stop.first_place).value) - end;
             let fits = |&offset: &i64| allowed(self.cost_of(offset, length));
             let (earlier, later) = stops.split_at(here + 1);
-            candidates.extend(earlier.iter().rev().take(ENDS_TRIED).map(offset_at).take_while(fits));
-            candidates.extend(later.iter().chain(&stops[..1]).take(ENDS_TRIED).map(offset_at).take_while(fits));
+            candidates
+                .extend(earlier.iter().rev().take(ENDS_TRIED).map(offset_at).take_while(fits));
+            candidates.extend(
+                later.iter().chain(&stops[..1]).take(ENDS_TRIED).map(offset_at).take_while(fits),
+            );
         }
-        let price = |&offset: &i64| self.price_of_cut(offset) + self.price_of_cut(offset + i64::from(length));
+        let price = |&offset: &i64| {
+            self.price_of_cut(offset) + self.price_of_cut(offset + i64::from(length))
+        };
         candidates.into_iter().min_by_key(price).unwrap_or(even)
     }
 }

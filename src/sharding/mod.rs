@@ -3,6 +3,7 @@
 
 mod balanced;
 mod batch;
+pub(crate) mod costs;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -163,7 +164,7 @@ fn check_ranks(documents: &Documents, ranks: usize) -> Result<()> {
     Ok(())
 }
 
-fn row_width(name: &'static str, length: usize, rows: usize) -> Result<usize> {
+pub(crate) fn row_width(name: &'static str, length: usize, rows: usize) -> Result<usize> {
     let width = length.checked_div(rows).unwrap_or(0);
     if width * rows != length || (width == 0 && rows > 0) {
         return Err(Error::invalid(name, length, format!("a multiple of the {rows} rows")));
