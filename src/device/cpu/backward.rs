@@ -1,0 +1,208 @@
+//! The backward pass, in five products.
+//!
+//! A panel's dQ is its thread's alone. Its shares of dK and dV join sums in the scratch, chunk by
+//! chunk, in the order in which panels are claimed.
+
+use std::ops::Range;
+
+use super::matrix::Matrix;
+use super::memory::{add, load, scalar, store};
+use super::rowwise;
+use super::scores::Scores;
+use super::tiling::{CHUNK_KEYS, Patch, Task, Tiling};
+use super::vector::{self, RowMath};
+use super::work::{Turns, share};
+use crate::DType;
+use crate::device::kernels::{Backward, Problem, RowCopy};
+use crate::device::raw::Raw;
+
+/// The carried dQ, then the sums of dK and of dV.
+pub(super) fn scratch_bytes(tiling: &Tiling) -> usize {
+    let Problem { kv_heads, qk_dim, v_dim, ref blocks, .. } = tiling.problem;
+    let keys = blocks.iter().map(|block| block.keys).fold(0, usize::max);
+    tiling.carried_bytes(qk_dim) + keys * kv_heads * (qk_dim + v_dim) * size_of::<f32>()
+}
+
+/// # Safety
+/// That of [`Prepared::backward`](crate::device::kernels::Prepared::backward).
+pub(super) unsafe fn run(tiling: &Tiling, launch: &Backward) {
+    let Backward { operands, d_k, d_v, .. } = launch;
+    let mut free = operands.scratch + tiling.carried_bytes(operands.q.dim) as u64;
+    let sums = [*d_k, *d_v].map(|result| {
+        if result.dtype == DType::F32 {
+            return result;
+        }
+        let sums = Raw::dense(free, DType::F32, result.shape());
+        free += sums.bytes() as u64;
+        sums
+    });
+    // SAFETY: each is an output of the launch, or lies in its scratch.
+    sums.iter().for_each(|&sums| unsafe { rowwise::fill(sums, 0.0) });
+
+    let cells = d_k.rows.div_ceil(CHUNK_KEYS);
+    let turns = Vec::from_iter((0..cells * d_k.heads).map(|_| Turns::default()));
+    let mut issued = vec![0; turns.len()];
+    let tasks = tiling.tasks(operands).map(|task| {
+        let tickets = task.panel.chunks().map(|chunk| {
+            let cell = task.kv_head * cells + chunk.start / CHUNK_KEYS;
+            issued[cell] += 1;
+            (&turns[cell], issued[cell] - 1)
+        });
+        (task, Vec::from_iter(tickets))
+    });
+    let math = vector::detect();
+    share(
+        tasks,
+        || Worker::new(tiling, launch, &*math, sums),
+        // SAFETY: the launch is valid, each task runs once, and a cell's keys have one queue.
+        |worker, (task, tickets)| unsafe { worker.differentiate(task, &tickets) },
+    );
+
+    for (sums, result) in sums.into_iter().zip([*d_k, *d_v]).filter(|(sums, result)| sums != result)
+    {
+        let copy = RowCopy { from: sums.into(), to: result.into(), rows: result.rows, add: false };
+        // SAFETY: the tensors are valid, distinct and of one shape.
+        unsafe { rowwise::copy(&copy) };
+    }
+}
+
+struct Worker<'a> {
+    tiling: &'a Tiling,
+    launch: &'a Backward,
+    math: &'a dyn RowMath,
+    carried: Option<Raw>,
+    /// Of dK and dV, shared by all threads.
+    sums: [Raw; 2],
+    scores: Scores<'a>,
+    v_transposed: Matrix,
+    d_out: Matrix,
+    d_scores: Matrix,
+    d_q: Matrix,
+    d_k: Matrix,
+    d_v: Matrix,
+    /// The LSE and the delta of each row.
+    statistics: Vec<(f32, f32)>,
+    /// Room for one head of any tensor.
+    spare: Vec<f32>,
+}
+
+impl<'a> Worker<'a> {
+    fn new(
+        tiling: &'a Tiling,
+        launch: &'a Backward,
+        math: &'a dyn RowMath,
+        sums: [Raw; 2],
+    ) -> Self {
+        let Problem { qk_dim, v_dim, .. } = tiling.problem;
+        let (rows, keys) = (tiling.panel_rows(), tiling.chunk_keys(launch.operands.block));
+        Self {
+            tiling,
+            launch,
+            math,
+            carried: tiling.carried(&launch.operands, &launch.d_q),
+            sums,
+            scores: Scores::new(tiling, &launch.operands, math),
+            v_transposed: Matrix::zeros(v_dim, keys),
+            d_out: Matrix::zeros(rows, v_dim),
+            d_scores: Matrix::zeros(tiling.patch_rows(), keys),
+            d_q: Matrix::zeros(rows, qk_dim),
+            d_k: Matrix::zeros(keys, qk_dim),
+            d_v: Matrix::zeros(keys, v_dim),
+            statistics: Vec::new(),
+            spare: vec![0.0; qk_dim.max(v_dim)],
+        }
+    }
+
+    /// # Safety
+    /// The launch is valid, `task` is one of its tasks, and no other thread runs it. There is a
+    /// ticket for each chunk, in a queue that all who add to the chunk's sums use.
+    unsafe fn differentiate(&mut self, task: Task<'_>, tickets: &[(&Turns, usize)]) {
+        let sights = task.panel.sights();
+        // SAFETY: the caller's promise is that of each step.
+        unsafe {
+            self.scores.load_panel(task);
+            self.resume(task);
+            for (chunk, &(turns, ticket)) in task.panel.chunks().zip(tickets) {
+                self.scores.load_chunk(task, &chunk);
+                self.v_transposed.transpose_from(&self.scores.v, chunk.len());
+                self.d_k.clear(chunk.len());
+                self.d_v.clear(chunk.len());
+                for patch in self.tiling.patches(task.panel, &sights, &chunk) {
+                    self.add_patch(task, &patch);
+                }
+                turns.in_turn(ticket, || self.add_to_sums(task, &chunk));
+            }
+            for (row, (query, head)) in task.rows() {
+                for target in [Some(&self.launch.d_q), self.carried.as_ref()].into_iter().flatten()
+                {
+                    store(target, query, head, self.d_q.row(row));
+                }
+            }
+        }
+    }
+
+    /// Loads the panel's dO and statistics, and the earlier blocks' dQ.
+    unsafe fn resume(&mut self, task: Task<'_>) {
+        let Backward { operands, d_out, lse, delta, delta_from, .. } = self.launch;
+        self.statistics.clear();
+        for (row, (query, head)) in task.rows() {
+            // SAFETY: the row is this task's, and block 0 has written its carried sums.
+            let (lse, delta) = unsafe {
+                match self.carried.filter(|_| operands.block > 0) {
+                    Some(carried) => load(&carried, query, head, self.d_q.row_mut(row)),
+                    None => self.d_q.row_mut(row).fill(0.0),
+                }
+                load(d_out, query, head, self.d_out.row_mut(row));
+                if let Some(from) = delta_from {
+                    let (d_out, spare) = (self.d_out.row(row), &mut self.spare[..d_out.dim]);
+                    let value = rowwise::delta(self.math, from, (query, head), d_out, spare);
+                    store(delta, query, head, &[value]);
+                }
+                (scalar(lse, query, head), scalar(delta, query, head))
+            };
+            // A row that saw nothing would subtract -inf from itself.
+            self.statistics.push(if lse == f32::NEG_INFINITY { (0.0, 0.0) } else { (lse, delta) });
+        }
+    }
+
+    fn add_patch(&mut self, task: Task<'_>, patch: &Patch<'_>) {
+        let Patch { rows, columns, lines, .. } = patch;
+        let (own_rows, d_out) = (0..rows.len(), self.d_out.rows(rows));
+        self.scores.multiply(patch);
+        let v = self.v_transposed.columns(lines);
+        self.d_scores.part_mut(&own_rows, lines).set_product(1.0, d_out, v);
+
+        for index in rows.clone() {
+            let row = self.scores.finish_row(task, patch, index);
+            let gradients = &mut self.d_scores.row_mut(index - rows.start)[lines.clone()];
+            let (lse, delta) = self.statistics[index];
+            if let Some(factors) = row.dropout_factors {
+                self.math.multiply(gradients, factors);
+            }
+            self.math.differentiate(row.scores, gradients, lse, delta);
+            if let Some(factors) = row.dropout_factors {
+                self.math.multiply(row.scores, factors);
+            }
+            if let Some(derivatives) = row.cap_derivatives {
+                self.math.multiply(gradients, derivatives);
+            }
+        }
+
+        let (Scores { q, k, .. }, scale) = (&self.scores, self.tiling.problem.scale);
+        let (probabilities, d_scores) =
+            (self.scores.values(patch), self.d_scores.part(&own_rows, columns));
+        self.d_v.rows_mut(columns).add_product(1.0, probabilities.transposed(), d_out);
+        self.d_k.rows_mut(columns).add_product(scale, d_scores.transposed(), q.rows(rows));
+        self.d_q.rows_mut(rows).add_product(scale, d_scores, k.rows(columns));
+    }
+
+    unsafe fn add_to_sums(&mut self, task: Task<'_>, chunk: &Range<usize>) {
+        for (sums, share) in self.sums.iter().zip([&self.d_k, &self.d_v]) {
+            for (row, key) in chunk.clone().enumerate() {
+                let spare = &mut self.spare[..sums.dim];
+                // SAFETY: it is this task's turn at the chunk.
+                unsafe { add(sums, key, task.kv_head, share.row(row), spare) };
+            }
+        }
+    }
+}

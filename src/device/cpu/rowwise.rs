@@ -1,0 +1,118 @@
+//! The kernels besides attention. Each is specified, with its safety contract, by its namesake in
+//! [`Kernels`](crate::device::kernels::Kernels).
+
+use rayon::prelude::*;
+
+use super::memory::{add, load, per_head, pointer, scalar, store};
+use super::vector::{self, RowMath};
+use crate::device::kernels::{DeltaSource, Partial, RowCopy, Run, Selection};
+use crate::device::raw::Raw;
+
+/// Less work than this is not worth waking a thread for.
+const ELEMENTS_PER_TASK: usize = 1 << 16;
+
+/// Calls `work(row, head, buffers)` once for each row and head, with two buffers of `dim` elements.
+fn for_each_head(
+    [rows, heads, dim]: [usize; 3],
+    work: impl Fn(usize, usize, [&mut [f32]; 2]) + Sync,
+) {
+    let rows_per_task = ELEMENTS_PER_TASK.div_ceil((heads * dim).max(1));
+    (0..rows.div_ceil(rows_per_task)).into_par_iter().for_each(|task| {
+        let (mut first, mut second) = (vec![0.0; dim], vec![0.0; dim]);
+        for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
+            (0..heads).for_each(|head| work(row, head, [&mut first, &mut second]));
+        }
+    });
+}
+
+/// The tensor's row that is the `selected`th of the selection, whose table must be valid.
+unsafe fn row_of(selection: &Selection, selected: usize) -> usize {
+    let Some((address, count)) = selection.runs else { return selected };
+    // SAFETY: the caller vouches for the table.
+    let runs = unsafe { std::slice::from_raw_parts(pointer::<Run>(address), count) };
+    let run = runs[runs.partition_point(|run| run.first_selected as usize <= selected) - 1];
+    run.first_row as usize + selected - run.first_selected as usize
+}
+
+pub(super) unsafe fn copy(copy: &RowCopy) {
+    let (from, to) = (&copy.from.tensor, &copy.to.tensor);
+    // SAFETY: the selections are valid and name no row twice, so each element has one writer.
+    for_each_head([copy.rows, from.heads, from.dim], |selected, head, [values, spare]| unsafe {
+        let (source, target) = (row_of(&copy.from, selected), row_of(&copy.to, selected));
+        if from.dtype == to.dtype && !copy.add {
+            let source = pointer::<u8>(from.address_of(source, head));
+            let target = pointer(to.address_of(target, head));
+            return std::ptr::copy_nonoverlapping(source, target, from.dim * from.dtype.size());
+        }
+        load(from, source, head, values);
+        if copy.add {
+            add(to, target, head, values, spare)
+        } else {
+            store(to, target, head, values)
+        }
+    });
+}
+
+pub(super) unsafe fn fill(tensor: Raw, value: f32) {
+    let values = vec![value; tensor.dim];
+    // SAFETY: the tensor is valid, and each element has one writer.
+    for_each_head(tensor.shape(), |row, head, _| unsafe { store(&tensor, row, head, &values) });
+}
+
+pub(super) unsafe fn deltas(from: DeltaSource, d_out: Raw, deltas: Raw) {
+    let math = vector::detect();
+    // SAFETY: the tensors are valid and agree in rows and heads, and each delta has one writer.
+    for_each_head(d_out.shape(), |row, head, [gradients, spare]| unsafe {
+        load(&d_out, row, head, gradients);
+        store(&deltas, row, head, &[delta(&*math, &from, (row, head), gradients, spare)]);
+    });
+}
+
+/// The delta of one head of one row, given its dO. `spare` is as long as that.
+pub(super) unsafe fn delta(
+    math: &dyn RowMath,
+    from: &DeltaSource,
+    (row, head): (usize, usize),
+    d_out: &[f32],
+    spare: &mut [f32],
+) -> f32 {
+    // SAFETY: the caller vouches for this row and head of the source.
+    unsafe {
+        load(&from.out, row, head, spare);
+        math.dot(spare, d_out) - from.d_lse.map_or(0.0, |d_lse| scalar(&d_lse, row, head))
+    }
+}
+
+pub(super) unsafe fn sink_gradient(sinks: u64, lse: Raw, delta: Raw, d_sinks: u64) {
+    let (sinks, d_sinks) = (per_head(sinks, lse.heads), per_head(d_sinks, lse.heads));
+    // SAFETY: the tensors are valid and agree in rows and heads, and each sum has one writer.
+    (0..lse.heads).into_par_iter().for_each(|head| unsafe {
+        let sink = scalar(&sinks, 0, head);
+        let mut gradient = 0.0;
+        for row in 0..lse.rows {
+            let lse = scalar(&lse, row, head);
+            if lse != f32::NEG_INFINITY {
+                gradient -= f64::from((sink - lse).exp() * scalar(&delta, row, head));
+            }
+        }
+        store(&d_sinks, 0, head, &[gradient as f32]);
+    });
+}
+
+pub(super) unsafe fn merge(parts: [Partial; 2], merged: Partial) {
+    // SAFETY: the tensors are valid and of one shape, and each element has one writer.
+    for_each_head(merged.out.shape(), |row, head, [values, sums]| unsafe {
+        let lses = parts.map(|part| scalar(&part.lse, row, head));
+        let largest = lses[0].max(lses[1]);
+        let weights = lses.map(|lse| (lse != f32::NEG_INFINITY).then(|| (lse - largest).exp()));
+        let total: f32 = weights.iter().flatten().sum();
+        sums.fill(0.0);
+        for (part, weight) in parts.iter().zip(weights) {
+            let Some(weight) = weight else { continue };
+            load(&part.out, row, head, values);
+            sums.iter_mut().zip(&*values).for_each(|(sum, value)| *sum += weight / total * value);
+        }
+        store(&merged.out, row, head, sums);
+        store(&merged.lse, row, head, &[largest + total.ln()]);
+    });
+}
