@@ -1,5 +1,6 @@
 //! The checks and the words for failure that the communicators share.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ pub(super) const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
 
 pub(super) const PANICKED: &str = "it panicked";
 pub(super) const LEFT: &str = "it left the group while another rank waited for it";
+pub(super) const VANISHED: &str = "its process was killed or ended, or its connection was lost";
 
 pub(super) fn of_rank(rank: usize, reason: &dyn Display) -> Error {
     Error::RankFailed { rank, reason: reason.to_string() }
@@ -18,7 +20,7 @@ pub(super) fn of_rank(rank: usize, reason: &dyn Display) -> Error {
 
 pub(super) fn timeout(ranks: impl IntoIterator<Item = usize>, deadline: Duration) -> Error {
     const MOST_NAMED: usize = 8;
-    let ranks = Vec::from_iter(ranks);
+    let ranks = BTreeSet::from_iter(ranks);
     let named = Vec::from_iter(ranks.iter().take(MOST_NAMED).map(usize::to_string)).join(", ");
     let waiting_for = match ranks.len() {
         1 => format!("rank {named}"),

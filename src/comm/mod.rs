@@ -2,6 +2,8 @@
 
 mod failure;
 mod nccl;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 pub use nccl::*;

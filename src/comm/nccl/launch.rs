@@ -1,0 +1,115 @@
+//! What a launcher tells each process through its environment.
+
+use std::str::FromStr;
+
+use crate::{Error, Result, limits};
+
+/// Each launcher's names for the rank, the number of ranks and the rank on this machine. Those that
+/// are started by others come first, as they inherit the others' variables.
+const LAUNCHERS: [[&str; 3]; 4] = [
+    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
+    // SLURM_NTASKS is set in a batch script too, where only one process runs.
+    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
+];
+
+/// Together these tell one run from another, and are equal on all its ranks.
+const JOB_NAMES: [&str; 5] = [
+    "RINGATTN_JOB",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_RESTART_COUNT",
+    "PMIX_NAMESPACE",
+    "SLURM_JOB_ID",
+];
+
+/// PyTorch's store may hold `MASTER_PORT` itself, and other jobs the ports next to it.
+const PORT_OFFSET: u16 = 1000;
+
+/// One process's place in a job that torchrun, `srun` or `mpirun` started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub(super) rank: usize,
+    pub(super) ranks: usize,
+    pub(super) local_rank: usize,
+    /// Where rank 0 listens. A single rank needs no such place.
+    pub(super) address: Option<(String, u16)>,
+    pub(super) job: String,
+}
+
+impl Launch {
+    /// Reads the launcher's variables, `MASTER_ADDR` and `MASTER_PORT`.
+    ///
+    /// Ranks meet on `RINGATTN_PORT` if it is set, and else on `MASTER_PORT + 1000`.
+    pub fn from_env() -> Result<Self> {
+        Self::read(&|name| std::env::var(name).ok())
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.ranks
+    }
+
+    /// The rank among the processes on this machine: the GPU to open, if each sees them all.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
+    }
+
+    pub(super) fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        let is_complete = |names: &[&str; 3]| names.iter().all(|name| variable(name).is_some());
+        // Falling through from half of torchrun's variables would silently run another layout.
+        let is_used = |names: &[&str; 3]| match names[0] {
+            "RANK" => variable("RANK").is_some(),
+            _ => is_complete(names),
+        };
+        let names = LAUNCHERS.into_iter().find(is_used).ok_or_else(|| {
+            let advice = "use torchrun, srun or mpirun, or set RANK, WORLD_SIZE and LOCAL_RANK";
+            Error::Unavailable(format!("a launcher's environment: {advice}"))
+        })?;
+        let [rank, ranks, local_rank] = names.map(|name| parse(variable, name, "a whole number"));
+        let (rank, ranks, local_rank) = (rank?, ranks?, local_rank?);
+        check_rank(names[0], rank, ranks)?;
+
+        let mut address = None;
+        if ranks > 1 {
+            let host = parse(variable, "MASTER_ADDR", "the name or address of rank 0's machine")?;
+            address = Some((host, port(variable)?));
+        }
+        let identity =
+            JOB_NAMES.iter().filter_map(|name| Some(format!("{name}={}", variable(name)?)));
+        let job = Vec::from_iter([format!("{ranks} ranks")].into_iter().chain(identity)).join(", ");
+        Ok(Self { rank, ranks, local_rank, address, job })
+    }
+}
+
+pub(super) fn check_rank(name: &'static str, rank: usize, ranks: usize) -> Result<()> {
+    if rank >= limits::check("ranks", ranks, limits::MAX_RANKS)? {
+        return Err(Error::invalid(name, rank, format!("below the number of ranks, {ranks}")));
+    }
+    Ok(())
+}
+
+fn port(variable: &dyn Fn(&str) -> Option<String>) -> Result<u16> {
+    let port =
+        |name| parse(variable, name, "a port from 1 to 65535").map(std::num::NonZeroU16::get);
+    if variable("RINGATTN_PORT").is_some() {
+        return port("RINGATTN_PORT");
+    }
+    let master = port("MASTER_PORT")?;
+    Ok(master.checked_add(PORT_OFFSET).unwrap_or_else(|| master - PORT_OFFSET))
+}
+
+fn parse<T: FromStr>(
+    variable: &dyn Fn(&str) -> Option<String>,
+    name: &'static str,
+    expected: &str,
+) -> Result<T> {
+    let text = variable(name).filter(|text| !text.is_empty());
+    let text = text.ok_or_else(|| Error::invalid(name, "not set", expected))?;
+    text.parse().map_err(|_| Error::invalid(name, format!("`{text}`"), expected))
+}

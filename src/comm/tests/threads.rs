@@ -1,0 +1,132 @@
+//! What only `Threads` can notice or do.
+
+use super::*;
+
+type Half<'a> = &'a (dyn Fn(&Threads) -> Result<Vec<Vec<u8>>> + Sync);
+
+fn pair(halves: [Half<'_>; 2]) -> Vec<Result<Vec<Vec<u8>>>> {
+    let ranks = Threads::with_deadline(2, LONG).unwrap();
+    on_threads(&ranks, |communicator| halves[communicator.rank()](communicator))
+}
+
+#[test]
+fn tags_sizes_and_order_are_compared() {
+    let cpu = Device::cpu();
+    let send: Half = &|rank| exchange_on(&cpu, rank, 1, &[(1, &[0; 4])], &[]);
+    for (tag, bytes, words) in [(2, 4, "which call"), (1, 8, "4 bytes were sent and 8 expected")] {
+        let outcomes = pair([send, &|rank| exchange_on(&cpu, rank, tag, &[], &[(0, bytes)])]);
+        assert!(matches!(outcomes[1], Err(Error::Disagreement { rank: 0, .. })), "{outcomes:?}");
+        assert_says(&outcomes[0], &["rank 1 failed", words]);
+    }
+    for outcome in pair([send, &|rank| exchange_on(&cpu, rank, 1, &[(0, &[0; 4])], &[])]) {
+        assert_says(&outcome, &["each waits for the other"]);
+    }
+}
+
+#[test]
+fn a_clone_used_from_two_threads_is_refused() {
+    let ranks = Threads::with_deadline(2, LONG).unwrap();
+    for outcome in on_threads([ranks[0].clone(), ranks[0].clone()], |rank| ring_step(&rank)) {
+        assert_says(&outcome, &["two threads"]);
+    }
+    assert_says(&ranks[1].check(), &["rank 0 failed", "two threads"]);
+}
+
+#[test]
+fn the_deadline_blames_the_end_of_a_chain() {
+    let ranks = Threads::with_deadline(3, SHORT).unwrap();
+    let outcomes = on_threads(&ranks[..2], |rank| {
+        exchange_on(&Device::cpu(), rank, 0, &[], &[(rank.rank() + 1, 1)])
+    });
+    let timeout = Error::Timeout { waiting_for: "rank 2".into(), deadline: SHORT };
+    assert_eq!(outcomes, vec![Err(timeout); 2]);
+}
+
+/// An abort lands at a random point of an exchange. A source that was reused too early would
+/// arrive as 0xEE.
+fn assert_aborts_never_corrupt(devices: [Device; 2], rounds: u64) {
+    let data = [5; 1 << 12];
+    for round in 0..rounds {
+        let ranks = Threads::with_deadline(3, LONG).unwrap();
+        let outcomes = on_threads(&ranks, |communicator| {
+            let rank = communicator.rank();
+            if rank == 2 {
+                std::thread::sleep(Duration::from_micros(100 + 20 * round));
+                communicator.abort(&Error::Unsupported("enough".into()));
+                return communicator.check();
+            }
+            loop {
+                let (sends, receives) = ([(1 - rank, &data[..])], [(1 - rank, data.len())]);
+                assert_eq!(
+                    exchange_on(&devices[rank], communicator, 0, &sends, &receives)?,
+                    [data]
+                );
+            }
+        });
+        outcomes.iter().for_each(|outcome| assert_says(outcome, &["enough"]));
+    }
+}
+
+#[test]
+fn aborts_never_corrupt_on_the_cpu() {
+    assert_aborts_never_corrupt([Device::cpu(), Device::cpu()], 200);
+}
+
+/// The emulator runs each copy as late as events allow, and refuses freed memory.
+#[cfg(feature = "emulator")]
+#[test]
+fn aborts_never_corrupt_on_deferred_streams() {
+    let emulated = || Device::emulated(crate::Family::Sm90).unwrap();
+    assert_aborts_never_corrupt([emulated(), emulated()], 50);
+    let shared = emulated();
+    assert_aborts_never_corrupt([shared.clone(), shared], 50);
+}
+
+#[cfg(feature = "emulator")]
+#[test]
+fn devices_of_different_kinds_are_refused() {
+    let emulated = Device::emulated(crate::Family::Sm90).unwrap();
+    let outcomes =
+        pair([&|rank| exchange_on(&Device::cpu(), rank, 0, &[(1, &[1])], &[]), &|rank| {
+            exchange_on(&emulated, rank, 0, &[], &[(0, 1)])
+        }]);
+    outcomes.iter().for_each(|outcome| assert_says(outcome, &["the kind of device"]));
+}
+
+#[test]
+fn run_returns_the_cause_and_not_its_echoes() {
+    let outcome = Threads::run(4, |communicator| match communicator.rank() {
+        2 => anyhow::bail!("no such file"),
+        _ => Ok(step_until_failure(&communicator)?),
+    });
+    assert_eq!(outcome.unwrap_err().to_string(), "no such file");
+    assert_eq!(Threads::run(4, |communicator| ring_step(&communicator)), Ok(vec![3, 0, 1, 2]));
+}
+
+#[test]
+#[should_panic = "the first cause"]
+fn run_resumes_the_first_panic() {
+    _ = Threads::run(3, |communicator| {
+        assert!(communicator.rank() != 1, "the first cause");
+        ring_step(&communicator).unwrap();
+        Ok::<_, Error>(())
+    });
+}
+
+#[test]
+fn run_sees_a_rank_leave_although_its_result_holds_a_clone() {
+    let outcome = Threads::run(2, |communicator| match communicator.rank() {
+        0 => ring_step(&communicator).map(|_| communicator),
+        _ => Ok(communicator),
+    });
+    assert_says(&outcome, &["rank 1 failed: it left"]);
+}
+
+#[test]
+fn senseless_groups_are_refused() {
+    assert_says(&Threads::new(0), &["ranks is 0"]);
+    assert_says(&Threads::new(usize::MAX), &["past the limit"]);
+    assert_says(&Threads::with_deadline(2, Duration::ZERO), &["deadline"]);
+    let ranks = Threads::with_deadline(2, Duration::MAX).unwrap();
+    assert_eq!(on_threads(&ranks, |rank| ring_step(rank)), [Ok(1), Ok(0)]);
+}
