@@ -1,0 +1,154 @@
+// Bulk copies. A load lands when a thread waits at its barrier. A store reads shared memory, and
+// then writes global memory, at the waits that ask for each.
+
+#include <algorithm>
+#include <cstring>
+
+#include "emulator/machine.h"
+
+namespace emulator {
+namespace {
+
+// The emulator's contents of a CUtensorMap. src/device/cuda/emulated/ffi.rs makes them.
+struct TensorMap {
+  static constexpr u64 TAG = 0x54454E534F524D50;
+  static constexpr int ELEMENT_BYTES = 2;
+
+  u64 tag;
+  char* address;
+  u64 extents[3];
+  u64 strides[2];
+  u32 box_extents[3];
+  u32 swizzle_bytes;
+};
+
+void cut_box(std::vector<Piece>& pieces, const void* opaque, int x, int y, int z, u32 shared,
+             Place place) {
+  check_tensor_map(opaque, place);
+  const auto& map = *static_cast<const TensorMap*>(opaque);
+  const auto [width, height, depth] = map.box_extents;
+  check_shared(shared, width * height * depth * map.ELEMENT_BYTES, 128, place);
+  constexpr int PER_CHUNK = CHUNK_BYTES / map.ELEMENT_BYTES;
+  if (x % PER_CHUNK) fault(place, "misaligned: a box starts at column %d", x);
+
+  for (int64_t plane = z; plane < int64_t(z) + depth; ++plane) {
+    for (int64_t row = y; row < int64_t(y) + height; ++row) {
+      const bool row_exists = u64(plane) < map.extents[2] && u64(row) < map.extents[1];
+      for (int64_t column = x; column < int64_t(x) + width; column += PER_CHUNK) {
+        Piece piece{nullptr, swizzled(shared, map.swizzle_bytes), 0};
+        if (row_exists && u64(column) < map.extents[0]) {
+          piece.global = map.address + plane * map.strides[1] + row * map.strides[0] +
+                         column * map.ELEMENT_BYTES;
+          piece.bytes = std::min<u64>(map.extents[0] - column, PER_CHUNK) * map.ELEMENT_BYTES;
+          check_global(piece.global, piece.bytes, CHUNK_BYTES, place);
+        }
+        pieces.push_back(piece);
+        shared += CHUNK_BYTES;
+      }
+    }
+  }
+}
+
+void cut_range(std::vector<Piece>& pieces, const void* global, u32 shared, u32 bytes, Place place) {
+  if (bytes == 0 || bytes % CHUNK_BYTES) fault(place, "misaligned: a bulk copy of %u bytes", bytes);
+  check_shared(shared, bytes, CHUNK_BYTES, place);
+  check_global(global, bytes, CHUNK_BYTES, place);
+  char* start = static_cast<char*>(const_cast<void*>(global));
+  for (u32 at = 0; at < bytes; at += CHUNK_BYTES) {
+    pieces.push_back({start + at, shared + at, CHUNK_BYTES});
+  }
+}
+
+// Starts the loads that were just appended to the barrier's.
+void start_loads(Barrier& barrier, Place place) {
+  Block& block = this_block();
+  for (; barrier.started_bytes < barrier.loads.size() * CHUNK_BYTES;
+       barrier.started_bytes += CHUNK_BYTES) {
+    reserve_chunk(block, barrier.loads[barrier.started_bytes / CHUNK_BYTES].shared, place);
+  }
+  note_barrier_progress(barrier, place);
+}
+
+Store& new_store(bool add, Place place) {
+  Thread& thread = this_thread();
+  return thread.stores.emplace_back(Store{place, ++this_block().clock, thread.store_groups, add});
+}
+
+void read_from_shared(Store& store) {
+  store.data.resize(store.pieces.size() * CHUNK_BYTES);
+  char* to = store.data.data();
+  for (const Piece& piece : store.pieces) {
+    if (piece.bytes) {
+      const char* from =
+          read_asynchronously(this_block(), piece.shared, store.started_at, store.place);
+      memcpy(to, from, CHUNK_BYTES);
+    }
+    to += CHUNK_BYTES;
+  }
+}
+
+}  // namespace
+
+void check_tensor_map(const void* map, Place place) {
+  const Launch& launch = this_launch();
+  const u64 offset = reinterpret_cast<u64>(map) - reinterpret_cast<u64>(launch.parameter);
+  if (offset >= launch.parameter_bytes || offset % 64) {
+    fault(place, "invalid tensor map: it is not in the kernel's parameter, on a multiple of 64");
+  }
+  if (static_cast<const TensorMap*>(map)->tag != TensorMap::TAG) {
+    fault(place, "invalid tensor map: the one at byte %zu was never encoded", size_t(offset));
+  }
+}
+
+void start_box_load(u32 to, const void* map, int x, int y, int z, u32 address, Place place) {
+  Barrier& barrier = barrier_at(address, place);
+  cut_box(barrier.loads, map, x, y, z, to, place);
+  start_loads(barrier, place);
+}
+
+void start_bulk_load(u32 to, const void* from, u32 bytes, u32 address, Place place) {
+  Barrier& barrier = barrier_at(address, place);
+  cut_range(barrier.loads, from, to, bytes, place);
+  start_loads(barrier, place);
+}
+
+void start_box_store(const void* map, int x, int y, int z, u32 from, Place place) {
+  // Only loads may start before the tensor.
+  if (x < 0 || y < 0 || z < 0) fault(place, "out of bounds: a store at (%d, %d, %d)", x, y, z);
+  cut_box(new_store(false, place).pieces, map, x, y, z, from, place);
+}
+
+void start_bulk_store(void* to, u32 from, u32 bytes, bool add, Place place) {
+  cut_range(new_store(add, place).pieces, to, from, bytes, place);
+}
+
+void commit_stores() { ++this_thread().store_groups; }
+
+void await_stores(int pending, bool written) {
+  Thread& thread = this_thread();
+  std::vector<Store>& stores = thread.stores;
+  auto end = stores.begin();
+  for (; end != stores.end() && end->group < thread.store_groups - pending; ++end) {
+    if (end->data.empty()) read_from_shared(*end);
+  }
+  if (!written) return;
+  // Stores are not ordered among themselves, so the last goes first.
+  std::for_each(std::make_reverse_iterator(end), stores.rend(), write_to_global);
+  stores.erase(stores.begin(), end);
+}
+
+void write_to_global(const Store& store) {
+  const char* from = store.data.data();
+  for (const Piece& piece : store.pieces) {
+    if (store.add) {
+      for (u32 i = 0; i < CHUNK_BYTES / sizeof(float); ++i) {
+        reinterpret_cast<float*>(piece.global)[i] += reinterpret_cast<const float*>(from)[i];
+      }
+    } else {
+      std::copy_n(from, piece.bytes, piece.global);
+    }
+    from += CHUNK_BYTES;
+  }
+}
+
+}  // namespace emulator
