@@ -111,7 +111,10 @@ impl Documents {
         self.check_count("the number of documents in cu_seqlens_k", cu_seqlens_k.len() - 1)?;
         keys.pad("cu_seqlens_k", rows)?;
         self.keys = Some(keys);
-        self.check_combination()
+        match self.open_prefixes.take() {
+            Some(lengths) => self.with_prefix_lm(&lengths)?.check_combination(),
+            None => self.check_combination(),
+        }
     }
 
     /// Shares prefixes: each document names an earlier one as its parent, or -1 for none.

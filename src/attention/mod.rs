@@ -3,6 +3,8 @@
 mod arguments;
 mod passes;
 mod plan;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 use arguments::{CheckedInputs, Checker};

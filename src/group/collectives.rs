@@ -112,10 +112,11 @@ impl Group {
     /// Every rank's `values`, in rank order. Waits for the device if there are several.
     pub(crate) fn gather_host<T: bytemuck::Pod>(&self, values: &[T], tag: u64) -> Result<Vec<T>> {
         const { assert!(size_of::<T>() % size_of::<f32>() == 0) };
-        let mut all = values.repeat(self.size());
         if self.size() == 1 || values.is_empty() {
-            return Ok(all);
+            return Ok(values.to_vec());
         }
+        let mut all = vec![T::zeroed(); self.size() * values.len()];
+        all[self.rank() * values.len()..][..values.len()].copy_from_slice(values);
         let words = size_of_val(values) / size_of::<f32>();
         let table = Tensor::from_slice(
             self.device(),

@@ -1,0 +1,9 @@
+//! The promises of the API that are not about numbers: errors, limits, soundness and traffic.
+
+mod arbitrary;
+mod bad_input;
+mod fixture;
+mod limits;
+mod sharding;
+mod soundness;
+mod traffic;

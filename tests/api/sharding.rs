@@ -1,0 +1,101 @@
+//! How even the balanced sharding is, and how little it moves.
+
+#[path = "../../examples/support/workloads.rs"]
+mod workloads;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+use rand_distr::{Distribution, LogNormal};
+use ringattn::*;
+
+/// The most work on a rank over the mean, and the mean megabytes received in both passes.
+fn judge(sharding: &Sharding, layers: &[&Config]) -> (f64, f64) {
+    let (mut work, mut bytes) = (vec![0.0; sharding.ranks()], 0.0);
+    for &layer in layers {
+        let schedule = Schedule::new(sharding, &layer.clone().strategy(Strategy::Ring)).unwrap();
+        for (rank, work) in work.iter_mut().enumerate() {
+            let cost = schedule.cost(rank).unwrap();
+            *work += cost.pairs as f64;
+            bytes += (cost.forward_received_bytes + cost.backward_received_bytes) as f64;
+        }
+    }
+    let ranks = work.len() as f64;
+    (
+        work.iter().copied().fold(0.0, f64::max) * ranks / work.iter().sum::<f64>(),
+        bytes / ranks / 1e6,
+    )
+}
+
+fn balanced(documents: &Documents, layers: &[&Config], ranks: usize) -> (f64, f64) {
+    judge(&Sharding::balanced(documents, layers, ranks).unwrap(), layers)
+}
+
+fn random_pack(seed: u64, tokens: usize, median: f64) -> Documents {
+    let (mut random, lengths) =
+        (ChaCha8Rng::seed_from_u64(seed), LogNormal::new(median.ln(), 1.4).unwrap());
+    let mut offsets = vec![0];
+    while let Some(&end) = offsets.last().filter(|&&end| end < tokens) {
+        offsets.push(tokens.min(end + 1 + lengths.sample(&mut random) as usize));
+    }
+    Documents::from_cu_seqlens(&offsets).unwrap()
+}
+
+#[test]
+fn the_benchmark_workloads_are_even_and_move_little() {
+    let workloads = workloads::Workloads::read("benches/workloads.json").unwrap().parallel;
+    assert_eq!(workloads.len(), 4);
+    for (workload, most_megabytes) in workloads.iter().zip([1100.0, 470.0, 140.0, 200.0]) {
+        let (imbalance, megabytes) =
+            balanced(&workload.documents().unwrap(), &[&workload.config()], workload.ranks);
+        assert!(
+            imbalance <= 1.02 && megabytes <= most_megabytes,
+            "{}: {imbalance}, {megabytes} MB",
+            workload.name
+        );
+    }
+}
+
+#[test]
+fn random_packs_are_even_under_any_mix_of_layers() {
+    let full = Config::new(32, 8, 128);
+    let causal = full.clone().causal();
+    let (window, chunked) = (causal.clone().sliding_window(1024), causal.clone().chunked(2048));
+    let models: [&[&Config]; 4] =
+        [&[&causal], &[&full], &[&window, &window, &window, &causal], &[&chunked, &causal]];
+    for seed in 0..120 {
+        let (ranks, median) = ([2, 3, 7, 8, 64][seed % 5], [100.0, 600.0, 4000.0][seed % 3]);
+        let (imbalance, _) = balanced(
+            &random_pack(seed as u64, 8191 * ranks + seed, median),
+            models[seed % 4],
+            ranks,
+        );
+        assert!(imbalance <= 1.02, "seed {seed}: {imbalance}");
+    }
+}
+
+#[test]
+fn documents_stay_whole_where_that_is_even() {
+    let config = Config::new(32, 8, 128).causal();
+    let lengths: [&[usize]; 4] = [
+        &[4096; 32],
+        &[1000, 1000, 24, 24, 24, 1000, 24, 1000],
+        &[5; 4000],
+        &[1000, 999, 1001, 1000, 1000, 1000, 1002, 998],
+    ];
+    for lengths in lengths {
+        let (_, megabytes) = balanced(&Documents::from_lengths(lengths).unwrap(), &[&config], 4);
+        assert_eq!(megabytes, 0.0, "{:?}", &lengths[..8]);
+    }
+    let families = Documents::from_lengths(&[100, 100, 30, 30, 20, 20])
+        .unwrap()
+        .with_parents(&[-1, -1, 0, 1, 0, 1])
+        .unwrap();
+    assert_eq!(balanced(&families, &[&config], 2), (1.0, 0.0));
+}
+
+#[test]
+fn one_causal_document_is_dealt_as_by_zigzag() {
+    let (documents, config) =
+        (Documents::from_lengths(&[4096]).unwrap(), Config::new(2, 2, 64).causal());
+    assert_eq!(Sharding::balanced(&documents, &[&config], 8), Sharding::zigzag(&documents, 8));
+}
