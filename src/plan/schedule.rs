@@ -11,13 +11,13 @@ use crate::config::check_divisor;
 use crate::{Batch, Config, DType, Error, Result, Strategy};
 
 /// Without a budget, buffers may be this many times a rank's q, k, v and out, or this many bytes.
-const DEFAULT_BUDGET: (usize, usize) = (4, 256 << 20);
+const DEFAULT_BUDGET: (usize, usize) = (4, 512 << 20);
 
 /// How all ranks will run one kind of layer on one batch. It needs no device or communicator.
 ///
 /// Unless the config fixes them, the strategy and `heads_k_stride` are those with the least modelled
 /// time whose buffers fit the [memory budget](Config::memory_budget). With no budget, buffers stay
-/// within four times a rank's q, k, v and out (or 256 MiB), or else are as small as they can be.
+/// within four times a rank's q, k, v and out (or 512 MiB), or else are as small as they can be.
 ///
 /// ```
 /// use ringattn::{Config, Documents, Schedule, Sharding};

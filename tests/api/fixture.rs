@@ -19,10 +19,10 @@ pub fn devices() -> Vec<fn() -> Device> {
     ]
 }
 
-/// Quarters, which every type holds exactly.
+/// Values that f16 holds exactly.
 pub fn values(seed: u64, count: usize) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
-    (0..count).map(|_| random.random_range(-8..=8) as f32 / 4.0).collect()
+    (0..count).map(|_| half::f16::from_f32(random.random_range(-2.0..2.0)).to_f32()).collect()
 }
 
 pub fn tensor(device: &Device, seed: u64, shape: [usize; 3]) -> Tensor {
