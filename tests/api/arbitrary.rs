@@ -46,9 +46,10 @@ struct Request {
     extra_rows: usize,
 }
 
-fn request() -> impl Generator<Value = Request> {
+/// The first document has `least` tokens or more.
+fn request(least: i64) -> impl Generator<Value = Request> {
     let step = prop_oneof![40 => 0..30i64, 1 => -3..0i64, 1 => Just(1 << 40), 1 => Just(i64::MIN)];
-    let documents = collection::vec((step, -1..2i64), 0..5);
+    let documents = collection::vec((step, -1..2i64), usize::from(least > 0)..5);
     let dim = || mostly(prop_oneof![9 => Just(8), 9 => Just(24), 1 => 1..20usize]);
     let count = || option::weighted(0.25, mostly(1..3usize));
     let shape = (mostly(1..3usize), mostly(1..4usize), dim(), dim());
@@ -68,7 +69,7 @@ fn request() -> impl Generator<Value = Request> {
             (ranks, strategy),
             luck,
         )| {
-            let ends = documents.iter().scan(0i64, |end, (step, _)| {
+            let ends = documents.iter().scan(least, |end, (step, _)| {
                 *end = end.saturating_add(*step);
                 Some(*end)
             });
@@ -118,7 +119,7 @@ impl Request {
     }
 
     /// Panics if a result is wrong.
-    fn run(&self, open: fn() -> Device) -> Result<()> {
+    fn run(&self, open: fn() -> Device, dtype: DType) -> Result<()> {
         let mut documents = Documents::from_cu_seqlens(&self.offsets)?;
         if let Some(parents) = &self.parents {
             documents = documents.with_parents(parents)?;
@@ -144,7 +145,7 @@ impl Request {
                 let shape = [plan.rows() + self.extra_rows, shapes[index][0], shapes[index][1]];
                 let mut shard = sharding.shard(rank, &data[index], f32::NAN).unwrap();
                 shard.resize(shape.iter().product(), 0.0);
-                Tensor::from_f32(&device, &shard, DType::F16, shape).unwrap()
+                Tensor::from_f32(&device, &shard, dtype, shape).unwrap()
             });
             let inputs = Inputs::new(&q, &k, &v).seed(9);
             let saved = attention.forward(&plan, &inputs)?;
@@ -158,7 +159,7 @@ impl Request {
         let reference = Reference::new(&documents, &config, &data[0], &data[1], &data[2])
             .d_out(&data[3])
             .seed(9);
-        let [exact, plain] = [reference, reference.rounded_to(DType::F16)].map(|reference| {
+        let [exact, plain] = [reference, reference.rounded_to(dtype)].map(|reference| {
             let results = reference.all().unwrap();
             [results.out, results.d_q, results.d_k, results.d_v]
         });
@@ -168,7 +169,7 @@ impl Request {
                 .unwrap();
             assert!(
                 largest_error(&actual, &exact[index])
-                    <= tolerance(&exact[index], &plain[index], DType::F16),
+                    <= tolerance(&exact[index], &plain[index], dtype),
                 "result {index}"
             );
         }
@@ -178,7 +179,10 @@ impl Request {
 
 #[test]
 fn any_request_is_answered_rightly_or_refused() {
-    for (open, cases) in devices().into_iter().zip([3000, 150, 150]) {
+    // The tolerance follows the largest error of unfused attention. In 16 bits, that is a matter of
+    // luck until there are a few dozen rows.
+    let trials = [(3000, DType::F32, 0), (150, DType::F16, 40), (150, DType::F16, 40)];
+    for (open, (cases, dtype, least)) in devices().into_iter().zip(trials) {
         let settings = Settings {
             cases,
             rng_seed: RngSeed::Fixed(7),
@@ -186,8 +190,8 @@ fn any_request_is_answered_rightly_or_refused() {
             ..Settings::default()
         };
         let answered = std::cell::Cell::new(0);
-        let outcome = TestRunner::new(settings).run(&request(), |request| {
-            match request.run(open) {
+        let outcome = TestRunner::new(settings).run(&request(least), |request| {
+            match request.run(open, dtype) {
                 Ok(()) => answered.set(answered.get() + 1),
                 Err(
                     Error::Entry { .. }
