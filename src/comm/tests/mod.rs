@@ -1,5 +1,6 @@
 //! What every communicator promises, tested on threads and on the substitute for NCCL.
 
+mod attention;
 mod exchanges;
 mod threads;
 

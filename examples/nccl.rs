@@ -1,0 +1,169 @@
+//! Runs both passes with one process for each rank, and checks them against a single rank's.
+//!
+//! ```sh
+//! cargo build --release --example nccl
+//! torchrun --nproc-per-node 8 --no-python target/release/examples/nccl
+//! target/release/examples/nccl --share-gpu 4            # starts four ranks on GPU 0
+//! target/release/examples/nccl --share-gpu 4 --kill 2   # the others must name rank 2
+//! ```
+
+#[path = "support/passes.rs"]
+mod passes;
+#[path = "support/workloads.rs"]
+mod workloads;
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use clap::Parser;
+use passes::{Operands, Passes};
+use ringattn::half::bf16;
+use ringattn::reference::{largest_error, tolerance};
+use ringattn::{
+    Attention, DType, Device, Error, Launch, Nccl, NcclOptions, Sharding, Solo, Strategy,
+};
+use workloads::Workload;
+
+/// Checks attention over NCCL. Start it with torchrun, srun or mpirun, or with --share-gpu.
+#[derive(Parser)]
+struct Options {
+    /// Starts this many ranks itself, all on GPU 0 and talking over loopback.
+    #[arg(long, value_name = "RANKS", value_parser = clap::value_parser!(u8).range(2..))]
+    share_gpu: Option<u8>,
+    /// Kills this rank between two steps. The others succeed if they get an error that names it.
+    #[arg(long, value_name = "RANK")]
+    kill: Option<usize>,
+    /// How long a rank waits for the others.
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    deadline: u64,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    if let Some(ranks) = options.share_gpu {
+        return start_ranks(ranks.into(), &options);
+    }
+    let launch = Launch::from_env()?;
+    ensure!(options.kill.is_none_or(|rank| rank < launch.size()), "--kill names no rank");
+    let device = Device::cuda(launch.local_rank())?;
+    let deadline = Duration::from_secs(options.deadline);
+    let world = Nccl::from_launch(&device, &launch, NcclOptions::default().deadline(deadline))?;
+
+    let attention = Attention::new(device.clone(), world.clone())?;
+    compare_with_one_rank(&attention)?;
+    match options.kill {
+        // Two sequence-parallel groups, side by side.
+        None if launch.size() >= 4 => {
+            compare_with_one_rank(&Attention::new(device, world.split(launch.rank() % 2)?)?)
+        }
+        None => Ok(()),
+        Some(victim) => survive(&attention, victim),
+    }
+}
+
+fn workload() -> Workload {
+    let seqlens = vec![300, 1, 900, 47, 133];
+    let shape =
+        Workload { heads: 8, kv_heads: 2, head_dim: 128, head_dim_v: 128, ..Workload::default() };
+    Workload { causal: true, seqlens, ..shape }
+}
+
+fn compare_with_one_rank(attention: &Attention) -> Result<()> {
+    let (workload, group) = (workload(), attention.group());
+    let (documents, config) = (workload.documents()?, workload.config());
+    let whole = Operands::random(&workload, documents.rows(), bf16::from_f32);
+    let alone = Attention::new(group.device().clone(), Solo)?;
+    let single = Passes::run(&alone, alone.plan(&documents, &config)?, &whole)?;
+
+    // Sums run in another order, so the results may differ as much as either may from the truth.
+    let reference = whole.reference(&documents, &config);
+    let [exact, plain] = [reference.all()?, reference.rounded_to(DType::Bf16).all()?]
+        .map(|results| [results.out, results.d_q, results.d_k, results.d_v]);
+
+    let sharding = Sharding::balanced(&documents, &[&config], group.size())?;
+    let own = whole.shard(&sharding, group.rank())?;
+    for strategy in [Strategy::Ring, Strategy::AllGather, Strategy::Ulysses] {
+        let plan = attention.plan(&sharding, &config.clone().strategy(strategy))?;
+        let shared = Passes::run(attention, plan, &own)?;
+        let mut report = format!("{strategy} on {} ranks differs from one rank by", group.size());
+        for (index, name) in ["out", "dQ", "dK", "dV"].into_iter().enumerate() {
+            let actual = group.gather(&sharding, shared.results()[index])?.to_f32()?;
+            let expected = single.results()[index].to_f32()?.into_iter().map(f64::from);
+            let error = largest_error(&actual, &Vec::from_iter(expected));
+            let bound = tolerance(&exact[index], &plain[index], DType::Bf16);
+            ensure!(error <= bound, "{strategy}: {name} is off by {error:.2e}, over {bound:.2e}");
+            report += &format!("  {name} {error:.1e}");
+        }
+        if group.rank() == 0 {
+            println!("{report}");
+        }
+    }
+    Ok(())
+}
+
+fn survive(attention: &Attention, victim: usize) -> Result<()> {
+    let group = attention.group();
+    // Nobody is still checking when the victim goes, and all then wait for it on the GPU.
+    let outcome = group.sum_scalars(&mut [0.0]).and_then(|()| {
+        if group.rank() == victim {
+            std::thread::sleep(Duration::from_secs(1));
+            std::process::abort();
+        }
+        group.sum_scalars(&mut [0.0])
+    });
+    match outcome {
+        Err(error @ Error::RankFailed { rank, .. }) if rank == victim => {
+            ensure!(group.synchronize().is_err(), "a later call succeeded");
+            println!("rank {} was told: {error}", group.rank());
+            Ok(())
+        }
+        outcome => bail!("rank {victim} was killed, but rank {} got {outcome:?}", group.rank()),
+    }
+}
+
+fn start_ranks(ranks: usize, options: &Options) -> Result<()> {
+    ensure!(options.kill.is_none_or(|rank| rank < ranks), "--kill names no rank");
+    // Fails once, here, where every rank would.
+    Device::cuda(0)?;
+    let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let start = |rank: usize| {
+        Command::new(std::env::current_exe()?)
+            .arg(format!("--deadline={}", options.deadline))
+            .args(options.kill.map(|victim| format!("--kill={victim}")))
+            .envs(
+                [
+                    ("RANK", rank),
+                    ("WORLD_SIZE", ranks),
+                    ("LOCAL_RANK", 0),
+                    ("RINGATTN_PORT", port.into()),
+                ]
+                .map(|(name, number)| (name, number.to_string())),
+            )
+            .envs([
+                ("MASTER_ADDR", "127.0.0.1"),
+                ("NCCL_SOCKET_IFNAME", "lo"),
+                ("NCCL_IB_DISABLE", "1"),
+            ])
+            // NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+            .env("NCCL_HOSTID", format!("rank-{rank}"))
+            .spawn()
+    };
+    let children = (0..ranks).map(start).collect::<Result<Vec<_>, _>>()?;
+    let mut failed = Vec::new();
+    for (rank, mut child) in children.into_iter().enumerate() {
+        if child.wait()?.success() == (options.kill == Some(rank)) {
+            failed.push(rank);
+        }
+    }
+    ensure!(failed.is_empty(), "ranks {failed:?} failed");
+    Ok(())
+}
+
+/// NCCL needs a GPU. The comparison does not.
+#[test]
+fn the_comparison_passes_on_threads() {
+    let compare =
+        |communicator| compare_with_one_rank(&Attention::new(Device::cpu(), communicator)?);
+    ringattn::Threads::run(2, compare).unwrap();
+}

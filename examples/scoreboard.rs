@@ -1,0 +1,211 @@
+//! Checks and times both passes of each "kernel" workload, in bf16, and writes the times as JSON.
+//!
+//! ```sh
+//! cargo run --release --example scoreboard -- benches/workloads.json ours.json
+//! ```
+
+#[path = "support/devices.rs"]
+mod devices;
+#[path = "support/passes.rs"]
+mod passes;
+#[path = "support/stopwatch.rs"]
+mod stopwatch;
+#[path = "support/workloads.rs"]
+mod workloads;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use devices::DeviceName;
+use passes::{Operands, Passes};
+use rand::{Rng, SeedableRng};
+use ringattn::half::bf16;
+use ringattn::reference::{Reference, largest_error, tolerance};
+use ringattn::{Attention, DType, Solo};
+use serde_json::json;
+use stopwatch::Stopwatch;
+use workloads::{Workload, Workloads};
+
+const WARM_UP_RUNS: usize = 3;
+const TIMED_RUNS: usize = 15;
+const SAMPLES: usize = 8;
+const ROWS_IN_SAMPLE: usize = 8;
+
+/// Checks sampled rows of each result against the reference, then reports the median of 15 runs.
+#[derive(Parser)]
+struct Options {
+    workloads: PathBuf,
+    out: PathBuf,
+    #[arg(long, default_value_t = DeviceName::Cuda)]
+    device: DeviceName,
+    /// Runs only the workloads with these names.
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    only: Vec<String>,
+}
+
+fn main() -> Result<()> {
+    run(&Options::parse())
+}
+
+fn run(options: &Options) -> Result<()> {
+    let mut workloads = Workloads::read(&options.workloads)?.kernel;
+    for name in &options.only {
+        ensure!(
+            workloads.iter().any(|workload| workload.name == *name),
+            "no workload is named {name}"
+        );
+    }
+    workloads.retain(|workload| options.only.is_empty() || options.only.contains(&workload.name));
+
+    let device = options.device.open()?;
+    let mut stopwatch = Stopwatch::new(options.device, &device)?;
+    let mut scores = json!({ "device": device.name(), "workloads": {} });
+    // Writing as it goes finds a bad path early, and keeps what was measured before a failure.
+    let write = |scores: &serde_json::Value| {
+        let written = std::fs::write(&options.out, format!("{scores:#}\n"));
+        written.with_context(|| format!("cannot write {}", options.out.display()))
+    };
+    write(&scores)?;
+    for workload in &workloads {
+        let (name, attention) = (&workload.name, Attention::new(device.clone(), Solo)?);
+        let [forward, backward] =
+            score(workload, &attention, &mut stopwatch).context(name.clone())?;
+        println!("{name:<16} forward {forward:9.4} ms   backward {backward:9.4} ms");
+        scores["workloads"][name] = json!({ "fwd_ms": forward, "bwd_ms": backward });
+        write(&scores)?;
+    }
+    Ok(())
+}
+
+/// Milliseconds for each pass.
+fn score(
+    workload: &Workload,
+    attention: &Attention,
+    stopwatch: &mut Stopwatch,
+) -> Result<[f64; 2]> {
+    let (documents, config) = (workload.documents()?, workload.config());
+    let plan = attention.plan(&documents, &config)?;
+    let operands = Operands::random(workload, documents.rows(), bf16::from_f32);
+    let mut passes = Passes::run(attention, plan, &operands)?;
+    Downloaded::new(&passes)?.check(operands.reference(&documents, &config), documents.rows())?;
+
+    let runs = WARM_UP_RUNS + TIMED_RUNS;
+    let forward = stopwatch.time(runs, || Ok(passes.forward()?))?;
+    let backward = stopwatch.time(runs, || Ok(passes.backward()?))?;
+    Ok([forward, backward].map(|mut times: Vec<Duration>| {
+        let (_, median, _) = times[WARM_UP_RUNS..].select_nth_unstable(TIMED_RUNS / 2);
+        median.as_nanos() as f64 / 1e6
+    }))
+}
+
+#[derive(Clone)]
+struct Downloaded {
+    /// Out, dQ, dK and dV.
+    tensors: [Vec<bf16>; 4],
+    lse: Vec<f32>,
+}
+
+impl Downloaded {
+    fn new(passes: &Passes) -> Result<Self> {
+        let [out, d_q, d_k, d_v] = passes.results().map(|tensor| tensor.to_vec());
+        Ok(Self { tensors: [out?, d_q?, d_k?, d_v?], lse: passes.saved.lse.to_vec()? })
+    }
+
+    /// Each sample has its own tolerance, because values shrink along a long document.
+    fn check(&self, reference: Reference<'_, bf16>, rows: usize) -> Result<()> {
+        let Some(last) = rows.checked_sub(1) else { return Ok(()) };
+        let mut generator = rand_chacha::ChaCha8Rng::seed_from_u64(0);
+        let last = last.saturating_sub(ROWS_IN_SAMPLE - 1);
+        let inner = (2..SAMPLES).map(|_| generator.random_range(0..=last));
+        for first in [0, last].into_iter().chain(inner) {
+            let sample = first..rows.min(first + ROWS_IN_SAMPLE);
+            let indices = Vec::from_iter(sample.clone());
+            let expected = |reference: Reference<'_, bf16>| -> Result<_> {
+                let queries = reference.queries(&indices)?;
+                let keys = reference.keys(&indices, &self.tensors[0], &self.lse)?;
+                Ok([queries.out, queries.d_q, keys.d_k, keys.d_v, queries.lse])
+            };
+            let (exact, plain) =
+                (expected(reference)?, expected(reference.rounded_to(DType::Bf16))?);
+            for (index, name) in ["out", "dQ", "dK", "dV", "LSE"].into_iter().enumerate() {
+                let (error, dtype) = if let Some(tensor) = self.tensors.get(index) {
+                    let width = tensor.len() / rows;
+                    let actual = &tensor[sample.start * width..sample.end * width];
+                    (largest_error(actual, &exact[index]), DType::Bf16)
+                } else {
+                    let heads = self.lse.chunks(rows).map(|head| &head[sample.clone()]);
+                    (largest_error(&Vec::from_iter(heads).concat(), &exact[index]), DType::F32)
+                };
+                let bound = tolerance(&exact[index], &plain[index], dtype);
+                ensure!(
+                    error <= bound,
+                    "{name} is off by {error:.3e} in rows {sample:?}: over {bound:.3e}"
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WORKLOADS: &str = r#"{"kernel": [
+        {"name": "packed", "heads": 4, "kv_heads": 2, "head_dim": 64, "head_dim_v": 64,
+         "causal": true, "window_left": 40, "sinks": true, "seqlens": [70, 1, 30]},
+        {"name": "prefix", "heads": 2, "kv_heads": 1, "head_dim": 64, "head_dim_v": 32,
+         "causal": true, "softcap": 30.0, "prefix": 20, "seqlens": [5, 9]}
+    ]}"#;
+
+    fn scores(arguments: &[&str]) -> Result<serde_json::Value> {
+        let folder = tempfile::tempdir()?;
+        let [workloads, out] =
+            ["in", "out"].map(|name| folder.path().join(name).display().to_string());
+        std::fs::write(&workloads, WORKLOADS)?;
+        run(&Options::parse_from([&["scoreboard", &workloads, &out], arguments].concat()))?;
+        Ok(serde_json::from_slice(&std::fs::read(out)?)?)
+    }
+
+    #[test]
+    fn every_workload_gets_two_times() {
+        let scores = scores(&["--device", "cpu"]).unwrap();
+        assert_eq!(scores["device"], ringattn::Device::cpu().name());
+        for name in ["packed", "prefix"] {
+            for pass in ["fwd_ms", "bwd_ms"] {
+                assert!(scores["workloads"][name][pass].as_f64().unwrap() > 0.0);
+            }
+        }
+    }
+
+    #[test]
+    fn workloads_are_chosen_by_name() {
+        let chosen = scores(&["--device", "cpu", "--only", "prefix"]).unwrap();
+        assert_eq!(Vec::from_iter(chosen["workloads"].as_object().unwrap().keys()), ["prefix"]);
+        let error = scores(&["--device", "cpu", "--only", "typo"]).unwrap_err();
+        assert_eq!(error.to_string(), "no workload is named typo");
+    }
+
+    #[test]
+    fn one_wrong_value_in_any_result_fails_the_check() -> Result<()> {
+        let workload = &serde_json::from_str::<Workloads>(WORKLOADS)?.kernel[0];
+        let (documents, config) = (workload.documents()?, workload.config());
+        let attention = Attention::new(ringattn::Device::cpu(), Solo)?;
+        let operands = Operands::random(workload, documents.rows(), bf16::from_f32);
+        let passes = Passes::run(&attention, attention.plan(&documents, &config)?, &operands)?;
+        let right = Downloaded::new(&passes)?;
+        for index in 0..5 {
+            let mut wrong = right.clone();
+            match wrong.tensors.get_mut(index) {
+                Some(tensor) => *tensor.last_mut().unwrap() += bf16::from_f32(0.25),
+                None => *wrong.lse.last_mut().unwrap() += 0.25,
+            }
+            assert!(
+                wrong.check(operands.reference(&documents, &config), documents.rows()).is_err()
+            );
+        }
+        Ok(())
+    }
+}
