@@ -1,6 +1,8 @@
 //! Sums and gathers over a group. They use plain sends and receives, so every communicator has
 //! them, and they add in rank order, so every run and every rank gets the same bits.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::lanes::Lanes;
 use super::transfer::{Arena, Transfer};
 use super::{Group, fingerprint};
@@ -53,10 +55,13 @@ impl Group {
     /// Replaces each value with its sum over all ranks. Waits for the device.
     pub fn sum_scalars(&self, values: &mut [f64]) -> Result<()> {
         self.guard(|| {
-            let all = self.gather_host(values, fingerprint(("scalars", values.len())))?;
+            let all = self.gather_host(
+                bytemuck::cast_slice(values),
+                fingerprint(("scalars", values.len())),
+            )?;
             let count = values.len();
             for (index, value) in values.iter_mut().enumerate() {
-                *value = all[index..].iter().step_by(count).sum();
+                *value = all[index..].iter().step_by(count).copied().map(f64::from_bits).sum();
             }
             Ok(())
         })
@@ -110,19 +115,19 @@ impl Group {
     }
 
     /// Every rank's `values`, in rank order. Waits for the device if there are several.
-    pub(crate) fn gather_host<T: bytemuck::Pod>(&self, values: &[T], tag: u64) -> Result<Vec<T>> {
-        const { assert!(size_of::<T>() % size_of::<f32>() == 0) };
-        if self.size() == 1 || values.is_empty() {
+    ///
+    /// The ranks also compare their histories here. A transport that cannot compare tags, such as
+    /// NCCL, would otherwise let different calls with messages of equal size pass unnoticed.
+    pub(crate) fn gather_host(&self, values: &[u64], tag: u64) -> Result<Vec<u64>> {
+        if self.size() == 1 {
             return Ok(values.to_vec());
         }
-        let mut all = vec![T::zeroed(); self.size() * values.len()];
-        all[self.rank() * values.len()..][..values.len()].copy_from_slice(values);
-        let words = size_of_val(values) / size_of::<f32>();
-        let table = Tensor::from_slice(
-            self.device(),
-            bytemuck::cast_slice::<T, f32>(&all),
-            [self.size(), 1, words],
-        )?;
+        let history = fingerprint((self.0.history.load(Relaxed), tag));
+        let (mine, width) = ([&[history], values].concat(), 1 + values.len());
+        let mut all = vec![0; self.size() * width];
+        all[self.rank() * width..][..width].copy_from_slice(&mine);
+        let words = bytemuck::cast_slice::<u64, f32>(&all);
+        let table = Tensor::from_slice(self.device(), words, [self.size(), 1, 2 * width])?;
         let (mut transfer, row) = (Transfer::new(0), |rank| Pick::range(rank..rank + 1));
         for rank in (0..self.size()).filter(|&rank| rank != self.rank()) {
             transfer.send(rank, table.raw(), row(self.rank()), DType::F32);
@@ -132,7 +137,13 @@ impl Group {
         unsafe { self.transfer(&transfer, tag)? };
         bytemuck::cast_slice_mut(&mut all).copy_from_slice(&table.to_vec::<f32>()?);
         self.0.communicator.check()?;
-        Ok(all)
+        if let Some(rank) = all.chunks(width).position(|theirs| theirs[0] != history) {
+            return Err(Error::Disagreement {
+                rank,
+                about: "the calls so far, or their arguments".into(),
+            });
+        }
+        Ok(all.chunks(width).flat_map(|theirs| &theirs[1..]).copied().collect())
     }
 
     pub(crate) fn check_ranks(&self, ranks: usize) -> Result<()> {

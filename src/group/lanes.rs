@@ -1,6 +1,8 @@
 //! The caller's stream for compute, and a side stream for transfers.
 
-use super::{Group, Workspace};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Group, Workspace, fingerprint};
 use crate::Result;
 use crate::device::runtime::{Marker, Stream};
 
@@ -22,6 +24,8 @@ impl<'a> Lanes<'a> {
         exchanges: bool,
         tag: u64,
     ) -> Result<Self> {
+        let history = &group.0.history;
+        history.store(fingerprint((history.load(Relaxed), tag)), Relaxed);
         let compute = group.device().runtime.stream();
         let transfer = group.0.side_stream.filter(|_| exchanges).unwrap_or(compute);
         let lanes = Self { group, compute, transfer, tag };

@@ -5,6 +5,7 @@ pub(crate) mod lanes;
 pub(crate) mod transfer;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -30,6 +31,8 @@ struct Shared {
     side_stream: Option<Stream>,
     /// Locked for the length of a call, which also keeps calls from interleaving.
     workspace: Mutex<Option<Buffer>>,
+    /// A hash of the tags of all calls so far.
+    history: AtomicU64,
     failure: OnceLock<Error>,
 }
 
@@ -62,6 +65,7 @@ impl Group {
             size,
             side_stream,
             workspace: Mutex::default(),
+            history: AtomicU64::new(0),
             failure: OnceLock::new(),
         })))
     }

@@ -122,7 +122,8 @@ fn modelled_time(
     };
     // Keys cross in both passes, and their gradients once.
     let keys = 3 * crossing(extents.received).max(crossing(extents.sent));
-    let team = team_bytes / if cluster.ranks_per_node % extents.members == 0 { near } else { far };
+    let team = team_bytes
+        / if cluster.ranks_per_node.is_multiple_of(extents.members) { near } else { far };
     let exposed_keys = if extents.gathers { keys } else { keys / (3 * stages) };
     let exposed = (team + exposed_keys) / chunks;
     let total = compute.max(keys + team - exposed) + exposed;

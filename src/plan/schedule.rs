@@ -234,7 +234,7 @@ fn candidates(config: &Config, ranks: usize) -> Result<Vec<(usize, Vec<Strategy>
             let node = config.cluster.ranks_per_node;
             let plain =
                 [(1, vec![Strategy::Ring, Strategy::AllGather]), (ranks, vec![Strategy::Ulysses])];
-            let has_nodes = node > 1 && node < ranks && ranks % node == 0;
+            let has_nodes = node > 1 && node < ranks && ranks.is_multiple_of(node);
             plain.into_iter().chain(has_nodes.then(|| hybrid(node))).collect()
         }
     })
@@ -243,7 +243,10 @@ fn candidates(config: &Config, ranks: usize) -> Result<Vec<(usize, Vec<Strategy>
 /// The strides to weigh, largest first.
 fn strides(config: &Config) -> impl Iterator<Item = usize> {
     let allowed = |stride: &usize| config.heads_k_stride.is_none_or(|fixed| fixed == *stride);
-    (1..=config.kv_heads).rev().filter(|stride| config.kv_heads % stride == 0).filter(allowed)
+    (1..=config.kv_heads)
+        .rev()
+        .filter(|stride| config.kv_heads.is_multiple_of(*stride))
+        .filter(allowed)
 }
 
 fn budget(batch: &Batch, config: &Config) -> usize {

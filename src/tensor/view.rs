@@ -62,7 +62,7 @@ impl<'a> View<'a> {
         layout: impl Into<Layout>,
     ) -> Result<Self> {
         let raw = layout.into().place(address, dtype, usize::MAX)?;
-        if !raw.is_empty() && (address == 0 || address % dtype.size() as u64 != 0) {
+        if !raw.is_empty() && (address == 0 || !address.is_multiple_of(dtype.size() as u64)) {
             let expected = format!("a non-null multiple of {}", dtype.size());
             return Err(Error::tensor("a view", format!("address {address:#x}"), expected));
         }

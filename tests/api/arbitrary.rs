@@ -60,7 +60,7 @@ fn request(least: i64) -> impl Generator<Value = Request> {
         ([count(), count(), count(), count()], (float(0.05..0.5f32), float(1.0..9f32), dropout));
     let ranks = (mostly(1..5usize), option::of(0..7usize));
     (documents, mostly(0..3usize), any::<[bool; 2]>(), shape, options, ranks, 0..20usize).prop_map(
-        |(
+        move |(
             documents,
             padding,
             [shares, causal],

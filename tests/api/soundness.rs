@@ -226,5 +226,5 @@ impl Communicator for Fake {
 fn a_communicator_that_drops_or_pads_messages_gets_errors() {
     let plan = |answer| Attention::new(Device::cpu(), Fake(answer))?.plan(&zigzag(2), &config());
     assert!(matches!(plan(|_| None), Err(Error::Disagreement { rank: 1, .. })));
-    refused(plan(|bytes| Some(vec![0; bytes + 1])), &["sent 33 bytes where 32"]);
+    refused(plan(|bytes| Some(vec![0; bytes + 1])), &["sent 41 bytes where 40"]);
 }
