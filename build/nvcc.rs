@@ -1,4 +1,4 @@
-//! Builds one fatbin for each kernel file, and the table that `device::cuda::real` searches.
+//! Builds one fatbin for each kernel file, and the table that `device::cuda::real::modules` searches.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -12,20 +12,24 @@ const DEFAULT_ARCHITECTURES: [u32; 2] = [80, HOPPER];
 
 pub fn build() -> Result<()> {
     let architectures = architectures()?;
-    let mut modules = String::new();
-    let missing = match find_nvcc() {
-        _ if architectures.is_empty() => Some("RINGATTN_ARCHS was `none`"),
-        None => Some("nvcc was not found; set NVCC or CUDA_HOME, or put it on PATH"),
+    let table = match find_nvcc() {
+        _ if architectures.is_empty() => r#"Err("RINGATTN_ARCHS was `none`")"#.into(),
+        None => r#"Err("nvcc was not found: set NVCC or CUDA_HOME, or put it on PATH")"#.into(),
         Some(nvcc) => {
-            modules = compile_modules(&nvcc, &architectures)?;
-            None
+            let version = Command::new(&nvcc).arg("--version").output();
+            let version =
+                version.map_err(|error| format!("running {}: {error}", nvcc.display()))?;
+            let version = String::from_utf8_lossy(&version.stdout);
+            let toolkit = release(&version).filter(|&(major, _)| major >= 12).ok_or_else(|| {
+                format!("{} must be of CUDA 12.0 or later, but says:\n{version}", nvcc.display())
+            })?;
+            let modules = compile_modules(&nvcc, &version, &architectures)?;
+            format!(
+                "Ok(Build {{ toolkit: {toolkit:?}, architectures: &{architectures:?}, \
+                 modules: &[\n{modules}] }})"
+            )
         }
     };
-    let table = format!(
-        "const WHY_NO_MODULES: Option<&str> = {missing:?};\n\
-         const ARCHITECTURES: &[u32] = &{architectures:?};\n\
-         static MODULES: &[Module] = &[\n{modules}];\n"
-    );
     Ok(fs::write(out_dir().join("modules.rs"), table)?)
 }
 
@@ -74,12 +78,16 @@ fn targets(folder: &str, architectures: &[u32]) -> Vec<String> {
     targets
 }
 
-fn compile_modules(nvcc: &Path, architectures: &[u32]) -> Result<String> {
-    let version = Command::new(nvcc).arg("--version").output();
-    let version = version.map_err(|error| format!("running {}: {error}", nvcc.display()))?;
+/// The major and minor numbers in the output of `nvcc --version`.
+fn release(version: &str) -> Option<(u32, u32)> {
+    let (major, minor) = version.split_once("release ")?.1.split_once(',')?.0.split_once('.')?;
+    major.parse().ok().zip(minor.parse().ok())
+}
+
+fn compile_modules(nvcc: &Path, version: &str, architectures: &[u32]) -> Result<String> {
     // nvcc reads these itself.
     let flags = ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"].map(setting);
-    let version = format!("{}{flags:?}", String::from_utf8_lossy(&version.stdout));
+    let version = format!("{version}{flags:?}");
 
     let (mut units, mut jobs) = (Vec::new(), Vec::new());
     for (folder, family) in
@@ -110,7 +118,7 @@ fn compile_modules(nvcc: &Path, architectures: &[u32]) -> Result<String> {
         writeln!(
             table,
             "    Module {{ family: {family}, kernels: &{kernels:?}, \
-             fatbin: include_bytes!({fatbin:?}) }},"
+             fatbin: &Aligned(*include_bytes!({fatbin:?})) }},"
         )?;
     }
     Ok(table)

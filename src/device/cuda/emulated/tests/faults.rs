@@ -66,7 +66,7 @@ fn mistakes_around_wgmma() {
 
 #[test]
 fn mistakes_around_cp_async() {
-    check("through_cp_async", 4, &["missing wait", POISONED, "divergent warp", "deadlock"]);
+    check("through_cp_async", 1, &["missing wait", POISONED, "divergent warp", "deadlock"]);
 }
 
 #[test]
