@@ -158,6 +158,11 @@ void bulk_wait_read() {
 
 inline void bulk_wait_done() { emulator::await_stores(0, true); }
 
+template <class Map>
+void tma_prefetch(const Map& map, int, int, int, HERE) {
+  emulator::check_tensor_map(&map, place);
+}
+
 // matrix.cuh
 
 inline void ldmatrix(u32* to, u32 from, HERE) {

@@ -64,3 +64,11 @@ DEVICE void bulk_wait_read() {
 
 // Waits until this thread's groups have written global memory.
 DEVICE void bulk_wait_done() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Asks L2 for a box that will be loaded later.
+template <class Map>
+DEVICE void tma_prefetch(const Map& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(x), "r"(y), "r"(z)
+               : "memory");
+}
