@@ -1,0 +1,188 @@
+#!/usr/bin/env python3
+"""Finds the faults in the kernels' machine code that the emulator cannot show.
+
+Without arguments it checks every fatbin as build.rs builds it. It needs cuobjdump and nvdisasm.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# The tensor-core instruction of each family, by the prefix of its kernels' names.
+PRODUCTS = {"sm90_": "HGMMA", "sm80_": "HMMA"}
+LOADS = ("LDSM", "LDS", "LDG")
+SPILLS = ("LDL", "STL")
+# What gives each option away: its instruction, or a multiplier of the hash.
+OPTION_MARKS = {"softcap": "MUFU.TANH", "dropout": "0x7feb352d"}
+
+INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    address: int
+    predicated: bool
+    opcode: str
+    operands: list[str]
+
+    @property
+    def kind(self) -> str:
+        return self.opcode.split(".")[0]
+
+    def writes(self, register: int) -> bool:
+        first = re.fullmatch(r"R(\d+)", self.operands[0])
+        if not first:
+            return False
+        widths = {"4": 4, "128": 4, "2": 2, "64": 2, "WIDE": 2}
+        width = max(widths.get(suffix, 1) for suffix in self.opcode.split("."))
+        return 0 <= register - int(first[1]) < width
+
+
+class Kernel:
+    """A kernel's instructions, and the control flow between them by index."""
+
+    def __init__(self, listing: str) -> None:
+        self.name = listing.split()[0]
+        self.listing = listing
+        self.code = [
+            Instruction(int(address, 16), bool(predicate), opcode, operands.split(", "))
+            for address, predicate, opcode, operands in INSTRUCTION.findall(listing)
+        ]
+        index_at = {instruction.address: i for i, instruction in enumerate(self.code)}
+        self.successors: list[list[int]] = [[] for _ in self.code]
+        self.predecessors: list[list[int]] = [[] for _ in self.code]
+        for i, instruction in enumerate(self.code):
+            targets = []
+            if instruction.kind == "BRA":
+                targets.append(index_at[int(instruction.operands[-1], 16)])
+            conditional = instruction.predicated or len(instruction.operands) > 1
+            if i + 1 < len(self.code) and (conditional or instruction.kind not in ("BRA", "EXIT")):
+                targets.append(i + 1)
+            for target in targets:
+                self.successors[i].append(target)
+                self.predecessors[target].append(i)
+
+    def math_loops(self, product: str) -> list[set[int]]:
+        """The innermost loops around tensor-core instructions."""
+        products = {i for i, instruction in enumerate(self.code) if instruction.kind == product}
+
+        def innermost(region: set[int]) -> Iterator[set[int]]:
+            unseen = products & region
+            while unseen:
+                seed = unseen.pop()
+                loop = reach(seed, self.successors, region) & reach(seed, self.predecessors, region)
+                if loop:
+                    unseen -= loop
+                    heads = {i for i in loop if not loop.issuperset(self.predecessors[i])}
+                    yield from list(innermost(loop - (heads or {min(loop)}))) or [loop]
+
+        return list(innermost(set(range(len(self.code)))))
+
+    def definitions(self, register: int, use: int) -> set[int]:
+        """The instructions whose value of `register` may be the one that `use` reads."""
+        found, seen, pending = set(), set(), list(self.predecessors[use])
+        while pending:
+            i = pending.pop()
+            if i in seen:
+                continue
+            seen.add(i)
+            if self.code[i].writes(register):
+                found.add(i)
+            else:
+                pending += self.predecessors[i]
+        return found
+
+
+def reach(start: int, edges: list[list[int]], region: set[int]) -> set[int]:
+    """What one step or more leads to from `start`, without leaving `region`."""
+    seen, pending = set(), list(edges[start])
+    while pending:
+        i = pending.pop()
+        if i in region and i not in seen:
+            seen.add(i)
+            pending += edges[i]
+    return seen
+
+
+def clobbered_operands(kernel: Kernel, loop: set[int]) -> Iterator[str]:
+    """ptxas 12.9 and 13.0 can put other values over a wgmma operand that is loaded once, before
+    its loop. The first pass then reads the load, and later ones something computed."""
+    for use in sorted(loop):
+        instruction = kernel.code[use]
+        operand = instruction.kind == "HGMMA" and re.fullmatch(r"R(\d+)", instruction.operands[1])
+        if not operand:
+            continue
+        for register in range(int(operand[1]), int(operand[1]) + 4):
+            sources = kernel.definitions(register, use)
+            loads = {i for i in sources if kernel.code[i].kind in LOADS}
+            if loads - loop and (sources - loads) & loop:
+                yield f"the loop overwrites R{register}, an operand at {instruction.address:#x}"
+                break
+
+
+def faults(kernel: Kernel) -> Iterator[str]:
+    product = PRODUCTS.get(kernel.name[:5])
+    if product is None:
+        return
+    loops = kernel.math_loops(product)
+    if not loops:
+        yield f"no loop holds {product}"
+    # gsb0 marks the last product of a group.
+    wgmmas = [instruction for instruction in kernel.code if instruction.kind == "HGMMA"]
+    if wgmmas and all("gsb0" in instruction.operands for instruction in wgmmas):
+        yield "its wgmma are serialised"
+    for loop in loops:
+        if spills := sum(kernel.code[i].kind in SPILLS for i in loop):
+            yield f"{spills} spills in the math loop at {kernel.code[min(loop)].address:#x}"
+        yield from clobbered_operands(kernel, loop)
+    # The general kernels prove that the marks are still the right ones to look for.
+    general = kernel.name.endswith("_general")
+    for option, mark in OPTION_MARKS.items():
+        if (mark in kernel.listing) != general:
+            yield f"{option} is {'missing' if general else 'in a plain kernel'}"
+
+
+def kernels_in(listing: str) -> list[Kernel]:
+    return [Kernel(function) for function in listing.split("Function : ")[1:]]
+
+
+def disassemble(fatbin: Path) -> str:
+    path = os.pathsep.join([str(ROOT / ".tools/cuda/nvidia/cu13/bin"), os.environ["PATH"]])
+    return subprocess.check_output(
+        ["cuobjdump", "-sass", fatbin], env=os.environ | {"PATH": path}, text=True
+    )
+
+
+def build_fatbins() -> list[Path]:
+    command = ["cargo", "check", "--lib", "--message-format=json-render-diagnostics"]
+    messages = map(json.loads, subprocess.check_output(command, cwd=ROOT, text=True).splitlines())
+    scripts = (message for message in messages if message["reason"] == "build-script-executed")
+    return sorted(path for each in scripts for path in Path(each["out_dir"]).glob("fatbins/*"))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("fatbins", nargs="*", type=Path, help="fatbins or cubins to check instead")
+    fatbins = parser.parse_args().fatbins or build_fatbins()
+    checked, found = 0, 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for listing in pool.map(disassemble, fatbins):
+            for kernel in kernels_in(listing):
+                checked += kernel.name[:5] in PRODUCTS
+                for fault in faults(kernel):
+                    print(f"{kernel.name}: {fault}")
+                    found += 1
+    print(f"{checked} attention kernels checked, {found} faults")
+    return int(found > 0 or checked == 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
