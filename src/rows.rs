@@ -46,6 +46,16 @@ impl Rows {
         self.len == 0
     }
 
+    /// Whether the rows are 0, 1, 2 and so on, without a gap.
+    pub fn is_prefix(&self) -> bool {
+        self.end() == self.len()
+    }
+
+    /// One past the last row.
+    pub fn end(&self) -> usize {
+        self.runs.last().map_or(0, |run| run.end as usize)
+    }
+
     pub fn runs(&self) -> &[Range<u32>] {
         &self.runs
     }

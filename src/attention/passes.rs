@@ -72,7 +72,7 @@ pub(super) unsafe fn backward(
         // SAFETY: the caller vouches for the tensors.
         unsafe { fill_padding(&site, results.iter().map(|result| (result, 0.0)))? };
 
-        let rows = leg.itinerary.real_end[Side::Query as usize];
+        let rows = leg.itinerary.real_end;
         let real = |tensor| covered(Side::Query, tensor).slice_rows(0..rows);
         let mut statistics = site.arena(site.buffers.statistics, 0);
         let delta = statistics.tensor(DType::F32, [inputs.q.heads, rows, 1]).transposed();

@@ -56,7 +56,7 @@ impl Plan {
         let fingerprint = agree(group, &batch, config)?;
 
         let mut table = RunTable::default();
-        let itineraries = schedule.itineraries(group.rank(), |rows| table.pick(rows));
+        let itineraries = schedule.itineraries(group.rank(), |rows| table.pick(rows))?;
         let legs = itineraries.into_iter().map(|(itinerary, work)| {
             let problem = Problem {
                 queries: itinerary.held[0],

@@ -5,9 +5,11 @@ use std::ops::Range;
 use super::Schedule;
 use super::buffers::Extents;
 use super::heads::Heads;
-use super::part::{SIDES, Side};
-use super::schedule::Seat;
+use super::part::Side;
+use super::seat::Seat;
 use super::span::{KeyBlock, Token};
+use super::teams::Team;
+use crate::Result;
 use crate::rows::Rows;
 
 /// A member of this rank's team, which may be the rank itself.
@@ -54,9 +56,10 @@ pub(crate) struct Itinerary<R> {
     pub covered: [Range<usize>; 2],
     /// By side, those that are not padding, counted from the first covered.
     pub real: [R; 2],
-    /// By side, the first covered row that is padding, and the end of the last that is not.
+    /// By side, the first covered row that is padding.
     pub first_padding: [usize; 2],
-    pub real_end: [usize; 2],
+    /// One past the last real query.
+    pub real_end: usize,
     /// By side, the team's tokens.
     pub held: [usize; 2],
     pub heads: Heads,
@@ -78,84 +81,95 @@ impl Schedule {
         &self,
         rank: usize,
         mut keep: impl FnMut(&Rows) -> R,
-    ) -> Vec<(Itinerary<R>, Work)> {
-        self.seats(rank).map(|seat| self.itinerary(&seat, &mut keep)).collect()
+    ) -> Result<Vec<(Itinerary<R>, Work)>> {
+        Ok(self.seats(rank)?.map(|seat| Guide::new(seat).itinerary(&mut keep)).collect())
+    }
+}
+
+/// Works out one itinerary.
+struct Guide<'a> {
+    seat: Seat<'a>,
+    extents: Extents,
+    /// The team's.
+    queries: &'a Rows,
+    keys: &'a Rows,
+    needed: &'a Rows,
+    /// The keys of the first stage: the team's, and under all-gather all that it needs.
+    home: Rows,
+    blocks: Vec<KeyBlock>,
+}
+
+impl<'a> Guide<'a> {
+    fn new(seat: Seat<'a>) -> Self {
+        let (Team { held: queries, needed, .. }, extents) =
+            (seat.teams.of_rank(seat.rank), seat.extents());
+        let keys = seat.part.keys_beside(queries);
+        let guests = if extents.gathers { needed.runs() } else { &[] };
+        let home = Rows::union([keys.runs(), guests].concat());
+        Self { seat, extents, queries, keys, needed, home, blocks: Vec::new() }
     }
 
-    fn itinerary<R>(
-        &self,
-        seat: &Seat<'_>,
-        keep: &mut impl FnMut(&Rows) -> R,
-    ) -> (Itinerary<R>, Work) {
-        let Seat { part, teams, rank, .. } = *seat;
-        let (members, count) = (teams.members, teams.teams.len());
-        let (index, member) = (rank / members, rank % members);
-        let (mine, extents) = (&teams.teams[index], self.extents(seat));
-        let (queries, keys) = (&mine.held, part.keys_beside(&mine.held));
-
-        let gathered =
-            extents.gathers.then(|| Rows::union([keys.runs(), mine.needed.runs()].concat()));
-        let home = gathered.as_ref().unwrap_or(keys);
-        let mut work = Work { tokens: part.tokens(Side::Query, queries), blocks: Vec::new() };
-        // The first stage holds the team's own keys, and under all-gather every step's as well.
-        let mut stage = |steps: &[usize], is_first: bool| {
-            let arriving = Vec::from_iter(steps.iter().map(|step| {
-                let source = (index + count - step) % count;
-                (source, mine.needed.intersection(&teams.teams[source].held))
-            }));
-            let block = if is_first { home } else { &arriving[0].1 };
-            let sources =
-                arriving.iter().filter(|(_, rows)| !rows.is_empty()).map(|(source, rows)| Source {
-                    rank: source * members + member,
-                    block_rows: keep(&block.locate(rows)),
-                });
-            let sources = Vec::from_iter(sources);
-            let targets = steps.iter().filter_map(|step| {
-                let target = (index + step) % count;
-                let rows = keys.intersection(&teams.teams[target].needed);
-                (!rows.is_empty()).then(|| Target {
-                    rank: target * members + member,
-                    rows: keep(&keys.locate(&rows)),
-                    home_rows: keep(&home.locate(&rows)),
-                })
-            });
-            let launches = is_first || !block.is_empty();
-            if launches {
-                let (visibility, tokens) =
-                    (part.visibility(queries, block), part.tokens(Side::Key, block));
-                work.blocks.push(KeyBlock { keys: block.len(), visibility, tokens });
-            }
-            let block_index = launches.then(|| work.blocks.len() - 1);
-            Stage { keys: block.len(), block: block_index, sources, targets: targets.collect() }
-        };
+    fn itinerary<R>(mut self, keep: &mut impl FnMut(&Rows) -> R) -> (Itinerary<R>, Work) {
+        let (Seat { part, teams, choice, rank, .. }, extents) = (self.seat, self.extents);
         let steps = if extents.exchanges() { &teams.steps[..] } else { &[] };
         let (together, in_turn) = steps.split_at(if extents.gathers { steps.len() } else { 0 });
-        let mut stages = vec![stage(together, true)];
-        stages.extend(in_turn.chunks(1).map(|step| stage(step, false)));
+        let mut stages = vec![self.stage(together, keep)];
+        stages.extend(in_turn.chunks(1).map(|step| self.stage(step, keep)));
 
-        let team = Vec::from_iter(self.choice.heads.iter().enumerate().map(|(member, heads)| {
-            let rank = index * members + member;
+        let members = (rank - rank % teams.members..).zip(&choice.heads).map(|(rank, heads)| {
             let owned = &part.owned[rank];
-            let rows = [keep(&queries.locate(owned)), keep(&keys.locate(part.keys_beside(owned)))];
-            Member { rank, heads: heads.clone(), rows }
-        }));
-        let local = SIDES.map(|side| part.local_rows(&self.batch, rank, side));
-        let real = local.each_ref().map(|(_, real)| real);
+            let rows = [self.queries.locate(owned), self.keys.locate(part.keys_beside(owned))];
+            Member { rank, heads: heads.clone(), rows: rows.each_ref().map(&mut *keep) }
+        });
+        let real = part.real[rank].each_ref();
         let leading = |real: &Rows| {
             real.runs().first().filter(|run| run.start == 0).map_or(0, |run| run.len())
         };
         let itinerary = Itinerary {
             extents,
-            covered: local.each_ref().map(|(covered, _)| covered.clone()),
-            first_padding: real.map(leading),
-            real_end: real.map(|real| real.runs().last().map_or(0, |run| run.end as usize)),
+            team: members.collect(),
+            covered: part.covered.clone(),
             real: real.map(&mut *keep),
-            held: [queries.len(), keys.len()],
-            heads: self.choice.heads[member].clone(),
-            team,
-            home_rows: keep(&home.locate(keys)),
+            first_padding: real.map(leading),
+            real_end: real[0].end(),
+            held: [self.queries.len(), self.keys.len()],
+            heads: self.seat.heads().clone(),
+            home_rows: keep(&self.home.locate(self.keys)),
             stages,
         };
-        (itinerary, work)
+        (itinerary, Work { tokens: part.tokens(Side::Query, self.queries), blocks: self.blocks })
+    }
+
+    /// The next stage, which takes keys from the teams `steps` behind and gives to those as far ahead.
+    fn stage<R>(&mut self, steps: &[usize], keep: &mut impl FnMut(&Rows) -> R) -> Stage<R> {
+        let Seat { part, teams, rank, .. } = self.seat;
+        let ranks = part.owned.len();
+        let arriving = Vec::from_iter(steps.iter().map(|step| {
+            let source = (rank + ranks - step * teams.members) % ranks;
+            (source, self.needed.intersection(&teams.of_rank(source).held))
+        }));
+        let leaving = steps.iter().map(|step| {
+            let target = (rank + step * teams.members) % ranks;
+            (target, self.keys.intersection(&teams.of_rank(target).needed))
+        });
+
+        let is_first = self.blocks.is_empty();
+        let keys = if is_first { &self.home } else { &arriving[0].1 };
+        let block = (is_first || !keys.is_empty()).then(|| {
+            let (visibility, tokens) =
+                (part.visibility(self.queries, keys), part.tokens(Side::Key, keys));
+            self.blocks.push(KeyBlock { keys: keys.len(), visibility, tokens });
+            self.blocks.len() - 1
+        });
+        let sources = arriving.iter().filter(|(_, rows)| !rows.is_empty());
+        let sources =
+            sources.map(|&(rank, ref rows)| Source { rank, block_rows: keep(&keys.locate(rows)) });
+        let sources = sources.collect();
+        let targets = leaving.filter(|(_, rows)| !rows.is_empty()).map(|(rank, rows)| Target {
+            rank,
+            rows: keep(&self.keys.locate(&rows)),
+            home_rows: keep(&self.home.locate(&rows)),
+        });
+        Stage { keys: keys.len(), block, sources, targets: targets.collect() }
     }
 }

@@ -6,12 +6,14 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod buffers;
+mod choice;
 mod cost;
 pub(crate) mod heads;
 pub(crate) mod itinerary;
 pub(crate) mod part;
 mod restrict;
 mod schedule;
+mod seat;
 pub(crate) mod span;
 mod teams;
 #[cfg(test)]

@@ -15,16 +15,16 @@ pub(crate) enum Side {
     Key = 1,
 }
 
-pub(crate) const SIDES: [Side; 2] = [Side::Query, Side::Key];
-
 /// A whole packed batch, or one sequence of a sequential one.
 ///
 /// Tokens are numbered through the whole batch, padding left out, so that dropout does not depend
 /// on how a batch runs.
 #[derive(Debug)]
 pub(crate) struct Part {
-    /// Indices into the batch.
-    sequences: Range<usize>,
+    /// By side, the rows of each rank's tensors that belong to the part.
+    pub covered: [Range<usize>; 2],
+    /// By rank and side, those of them, counted from the first, that are not padding.
+    pub real: Vec<[Rows; 2]>,
     /// By side, with that side's tokens as rows.
     bands: [Bands; 2],
     /// Each rank's queries.
@@ -37,43 +37,60 @@ pub(crate) struct Part {
 
 impl Part {
     pub fn split(batch: &Batch, config: &Config) -> Vec<Self> {
-        let count = batch.shardings.len();
-        let size = if batch.sequential { 1 } else { count };
+        let (size, strides) =
+            (batch.sequences_at_once(), [batch.rows_per_rank(), batch.key_rows_per_rank()]);
         let mut offsets = [0, 0];
-        let firsts = (0..count).step_by(size);
-        firsts.map(|first| Self::new(batch, first..first + size, config, &mut offsets)).collect()
+        let parts = batch.shardings.chunks(size).enumerate().map(|(index, shardings)| {
+            let covered = strides.map(|stride| index * size * stride..(index + 1) * size * stride);
+            Self::new(shardings, config, covered, &mut offsets)
+        });
+        parts.collect()
     }
 
+    /// `offsets` count the queries and the keys of the parts so far.
     fn new(
-        batch: &Batch,
-        sequences: Range<usize>,
+        shardings: &[Sharding],
         config: &Config,
+        covered: [Range<usize>; 2],
         offsets: &mut [usize; 2],
     ) -> Self {
-        let first_key = offsets[1];
+        let (ranks, first_key) = (shardings[0].ranks(), offsets[1]);
+        let strides = covered.each_ref().map(|rows| rows.len() / shardings.len());
         let (mut bands, mut origins) = (Vec::new(), [Vec::new(), Vec::new()]);
-        let mut owned = vec![Rows::default(); batch.ranks()];
-        for sharding in &batch.shardings[sequences.clone()] {
-            let documents = sharding.documents();
+        let (mut owned, mut real) =
+            (vec![Rows::default(); ranks], vec![<[Rows; 2]>::default(); ranks]);
+        for (index, sharding) in shardings.iter().enumerate() {
+            let (documents, shift) = (sharding.documents(), offsets[0] as u32);
             config.mask.bands(documents, *offsets, &mut bands);
             if config.alibi_slopes.is_some() || config.dropout > 0.0 {
                 push_origins(documents, *offsets, &mut origins);
             }
-            let shift = offsets[0] as u32;
-            for (all, these) in owned.iter_mut().zip(sharding.owned()) {
-                these.runs().iter().for_each(|run| all.push(run.start + shift..run.end + shift));
+            for (rank, tokens) in sharding.owned().iter().enumerate() {
+                tokens
+                    .runs()
+                    .iter()
+                    .for_each(|run| owned[rank].push(run.start + shift..run.end + shift));
+                let counts =
+                    [tokens.len(), if ranks == 1 { documents.key_tokens() } else { tokens.len() }];
+                for ((real, stride), count) in real[rank].iter_mut().zip(strides).zip(counts) {
+                    real.push((index * stride) as u32..(index * stride + count) as u32);
+                }
             }
             *offsets = [offsets[0] + documents.tokens(), offsets[1] + documents.key_tokens()];
         }
+        let mut sole_keys = (ranks == 1).then(|| (first_key..offsets[1]).into());
+        if owned[0].is_empty() {
+            // No kernel runs without queries, so keys get their zero gradients as padding does.
+            (sole_keys, real[0]) = Default::default();
+        }
         let by_query = Bands::new(bands);
         let by_key = by_query.transposed();
-        let sole_keys = (batch.ranks() == 1).then(|| (first_key..offsets[1]).into());
-        Self { sequences, bands: [by_query, by_key], owned, sole_keys, origins }
+        Self { covered, real, bands: [by_query, by_key], owned, sole_keys, origins }
     }
 
     /// The keys that are held together with `queries`.
     pub fn keys_beside<'a>(&'a self, queries: &'a Rows) -> &'a Rows {
-        self.sole_keys.as_ref().filter(|_| !queries.is_empty()).unwrap_or(queries)
+        self.sole_keys.as_ref().unwrap_or(queries)
     }
 
     /// The keys that any of `queries` sees.
@@ -110,22 +127,6 @@ impl Part {
             Token { index, position: position + (index - first) as i32 }
         };
         rows.iter().map(identify).collect()
-    }
-
-    /// The rows of `rank`'s tensors that this part covers, and those among them, counted from the
-    /// first, that are not padding.
-    pub fn local_rows(&self, batch: &Batch, rank: usize, side: Side) -> (Range<usize>, Rows) {
-        let stride = [batch.rows_per_rank(), batch.key_rows_per_rank()][side as usize];
-        let count = |sharding: &Sharding| match (side, &self.sole_keys) {
-            (Side::Key, Some(_)) if self.owned[0].is_empty() => 0,
-            (Side::Key, Some(_)) => sharding.documents().key_tokens(),
-            _ => sharding.owned()[rank].len(),
-        };
-        let shardings = batch.shardings[self.sequences.clone()].iter().enumerate();
-        let real = shardings.map(|(index, sharding)| {
-            (index * stride) as u32..(index * stride + count(sharding)) as u32
-        });
-        (self.sequences.start * stride..self.sequences.end * stride, real.collect())
     }
 }
 

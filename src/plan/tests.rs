@@ -200,7 +200,7 @@ proptest! {
         let schedule = Schedule::new(&shard(&documents, &config, ranks, kind), &config).unwrap();
         let (mut pairs, mut sent, mut received) = (0, BTreeSet::new(), BTreeSet::new());
         for rank in 0..ranks {
-            let (itinerary, work) = schedule.itineraries(rank, Rows::len).remove(0);
+            let (itinerary, work) = schedule.itineraries(rank, Rows::len).unwrap().remove(0);
             let spans = work.blocks.iter().flat_map(|block| &block.visibility.by_query);
             let computed = spans.map(Span::pairs).sum::<u64>() * itinerary.heads.query.len() as u64;
             prop_assert_eq!(computed, schedule.cost(rank).unwrap().pairs);

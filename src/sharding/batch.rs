@@ -48,6 +48,10 @@ impl Batch {
         self.shardings.iter().map(|sharding| sharding.documents().key_rows()).max().unwrap_or(0)
     }
 
+    pub(crate) fn sequences_at_once(&self) -> usize {
+        if self.sequential { 1 } else { self.shardings.len() }
+    }
+
     pub(crate) fn ranks(&self) -> usize {
         self.shardings[0].ranks()
     }

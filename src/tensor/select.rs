@@ -70,8 +70,7 @@ pub(crate) fn move_rows(
     rows: usize,
 ) -> Result<Tensor> {
     let source = source.on(device, "the tensor")?;
-    let fits = |set: &Rows, rows| set.runs().last().is_none_or(|run| run.end as usize <= rows);
-    assert!(from.len() == to.len() && fits(from, source.rows) && fits(to, rows));
+    assert!(from.len() == to.len() && from.end() <= source.rows && to.end() <= rows);
     let target = Tensor::zeros(device, source.dtype, [rows, source.heads, source.dim])?;
     if to.is_empty() || source.is_empty() {
         return Ok(target);

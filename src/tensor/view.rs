@@ -18,6 +18,7 @@ pub struct View<'a> {
     raw: Raw,
     place: Place,
     /// Tells cudarc, once the last view of a slice is gone, that the stream has used it.
+    #[allow(dead_code, reason = "held for its drop")]
     usage: Option<Arc<SyncOnDrop<'a>>>,
     memory: PhantomData<&'a [u8]>,
 }

@@ -131,6 +131,6 @@ fn slow_links_between_nodes_keep_ulysses_inside_them() {
     let contiguous =
         Sharding::contiguous(&Documents::from_lengths(&[1 << 16]).unwrap(), 8).unwrap();
     assert_eq!(Schedule::new(&contiguous, &config).unwrap().strategy(), Strategy::Ulysses);
-    let chosen = Schedule::new(&one_document(1 << 18, 64), &config).unwrap().strategy();
+    let chosen = Schedule::new(&one_document(1 << 17, 64), &config).unwrap().strategy();
     assert_eq!(chosen, Strategy::Hybrid { ranks_per_node: 8 });
 }
