@@ -58,13 +58,13 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         let job = &self.0;
-        let mut state = job.state.lock();
+        let state = job.state.lock();
         if state.failure.is_none() {
             let messages = Vec::from_iter(state.tallies.iter().map(|tally| tally.counted_here));
             job.announce_departure(job.rank, &messages);
         }
-        state.has_left = true;
-        job.close_wires();
+        drop(state);
+        job.disconnect();
     }
 }
 
@@ -107,7 +107,9 @@ impl Job {
         state.failure.clone().map_or(Ok(()), Err)
     }
 
-    pub fn close_wires(&self) {
+    pub fn disconnect(&self) {
+        // Or this rank's own listeners would blame the other end.
+        self.state.lock().has_left = true;
         self.wires.values().for_each(|wire| wire.close());
     }
 

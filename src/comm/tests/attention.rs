@@ -103,3 +103,20 @@ fn without_a_control_connection_the_deadline_ends_the_wait() {
         assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
     }
 }
+
+/// Both plans move equally many bytes, so NCCL itself notices nothing.
+#[test]
+fn calls_with_different_plans_are_an_error_by_the_next_plan() {
+    for transport in Transport::ALL {
+        let outcomes = transport.run(RANKS, LONG, |communicator| {
+            let attention = Attention::new(Device::cpu(), communicator)?;
+            let (first, sharding) = plan(&attention, &LENGTHS, Strategy::Ring)?;
+            let second = attention.plan(&sharding, &first.config().clone().scale(2.0))?;
+            let x = Tensor::zeros(&Device::cpu(), crate::DType::F32, [first.rows(), 2, 8])?;
+            let chosen = if attention.group().rank() == 1 { second } else { first };
+            attention.forward(&chosen, &Inputs::new(&x, &x, &x))?;
+            plan(&attention, &LENGTHS, Strategy::Ring).map(drop)
+        });
+        outcomes.iter().for_each(|outcome| assert_says(outcome, &["disagrees", "call"]));
+    }
+}

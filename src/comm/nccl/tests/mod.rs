@@ -140,7 +140,7 @@ fn a_rank_that_vanishes_during_transfers_is_named_to_all() {
         let outcomes = run(4, |world| {
             let world = OnStream(world);
             let outcome = if world.rank() == victim {
-                ring_step(&world).map(|_| world.0.0.link.job.close_wires())
+                ring_step(&world).map(|_| world.0.0.link.job.disconnect())
             } else {
                 step_until_failure(&world)
             };
