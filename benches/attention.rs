@@ -1,6 +1,0 @@
-//! Benchmarks.
-
-#[path = "../examples/support/workloads.rs"]
-mod workloads;
-
-fn main() {}

@@ -1,0 +1,107 @@
+//! The host's time to plan and to enqueue.
+//!
+//! An emulated GPU runs the same tile lists and launch code as a real one, without the driver.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use criterion::Criterion;
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use ringattn::half::bf16;
+use ringattn::{Attention, Device, Sharding, Solo};
+
+use crate::devices::DeviceName::{self, *};
+use crate::kernels::{PASSES, single_rank};
+use crate::lone_rank::LoneRank;
+use crate::workloads::{Workload, Workloads};
+use crate::{bench, group, named, open, resized};
+
+const GPUS: [DeviceName; 3] = [Cuda, EmulatedSm90, EmulatedSm80];
+
+/// From lengths to a finished plan. With several ranks, that includes balanced sharding.
+pub fn planning(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
+    let tenfold = resized(named(&workloads.kernel, "llama-sft")?, usize::MAX, 10);
+    let tenfold = Workload { name: "llama-sft-x10".into(), ..tenfold };
+    let eight_ranks = workloads.parallel.iter().filter(|workload| workload.ranks == 8);
+    let large = Vec::from_iter(eight_ranks.map(on_512_ranks));
+
+    let mut group = group(criterion, "plan");
+    for name in GPUS.into_iter().chain([Cpu]) {
+        let Some(device) = open(name, &format!("plan/{name}")) else { continue };
+        for workload in workloads.kernel.iter().chain([&tenfold]) {
+            let prepare = || Ok((Attention::new(device.clone(), Solo)?, workload.config()));
+            bench(
+                &mut group,
+                &format!("{name}/{}", workload.name),
+                prepare,
+                |(attention, config), runs| {
+                    host_time(&device, runs, || Ok(attention.plan(&workload.documents()?, config)?))
+                },
+            );
+        }
+        for workload in workloads.parallel.iter().chain(&large) {
+            let (ranks, config) = (workload.ranks, workload.config());
+            let prepare = || Ok(Attention::new(device.clone(), LoneRank::new(ranks / 2, ranks))?);
+            bench(&mut group, &format!("{name}/{}", workload.name), prepare, |attention, runs| {
+                host_time(&device, runs, || {
+                    let sharding = Sharding::balanced(&workload.documents()?, &[&config], ranks)?;
+                    Ok(attention.plan(&sharding, &config)?)
+                })
+            });
+        }
+    }
+    Ok(())
+}
+
+/// The same tokens for each rank: one document 64 times as long, or 64 times as many, shuffled.
+fn on_512_ranks(workload: &Workload) -> Workload {
+    let mut seqlens = match workload.seqlens[..] {
+        [length] => vec![64 * length],
+        _ => workload.seqlens.repeat(64),
+    };
+    seqlens.shuffle(&mut rand_chacha::ChaCha8Rng::seed_from_u64(0));
+    Workload {
+        name: workload.name.replace("cp8", "cp512"),
+        ranks: 512,
+        seqlens,
+        ..workload.clone()
+    }
+}
+
+/// The batch is tiny, so that an emulated GPU finishes it quickly. No launch depends on its size.
+pub fn enqueuing(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
+    let llama = named(&workloads.kernel, "llama-micro")?;
+    let tiny = Workload { heads: 4, kv_heads: 1, seqlens: vec![8], ..llama.clone() };
+    let mut group = group(criterion, "enqueue");
+    for name in GPUS {
+        let Some(device) = open(name, &format!("enqueue/{name}")) else { continue };
+        for (pass_name, pass) in PASSES {
+            let prepare = || single_rank(&device, &tiny, bf16::from_f32);
+            bench(&mut group, &format!("{name}/{pass_name}"), prepare, |passes, runs| {
+                host_time(&device, runs, || Ok(pass(passes)?))
+            });
+        }
+    }
+    Ok(())
+}
+
+/// Leaves out waiting for the device, and dropping the results.
+fn host_time<T>(
+    device: &Device,
+    runs: usize,
+    mut call: impl FnMut() -> Result<T>,
+) -> Result<Duration> {
+    /// Few enough that the device's queue never fills.
+    const RUNS_BETWEEN_WAITS: usize = 32;
+    let mut total = Duration::ZERO;
+    for run in 0..runs {
+        if run % RUNS_BETWEEN_WAITS == 0 {
+            device.synchronize()?;
+        }
+        let started = Instant::now();
+        let _result = call()?;
+        total += started.elapsed();
+    }
+    Ok(total)
+}

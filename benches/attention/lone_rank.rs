@@ -1,0 +1,60 @@
+//! One rank of a group whose other ranks do not exist.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringattn::half::bf16;
+use ringattn::{Communicator, Exchange, Result};
+
+use crate::passes::normal;
+
+#[derive(Clone, Copy)]
+pub enum Replies {
+    /// Each peer sends what it was sent, so all agree on a plan.
+    Echo,
+    /// N(0, 1) values. A GPU draws less power on zeros, and so runs faster than it would in earnest.
+    Noise,
+    /// The buffers keep what they hold, at no cost.
+    Nothing,
+}
+
+pub struct LoneRank {
+    rank: usize,
+    size: usize,
+    replies: Mutex<Replies>,
+}
+
+impl LoneRank {
+    pub fn new(rank: usize, size: usize) -> Arc<Self> {
+        Arc::new(Self { rank, size, replies: Mutex::new(Replies::Echo) })
+    }
+
+    pub fn reply_with(&self, replies: Replies) {
+        *self.replies.lock() = replies;
+    }
+}
+
+impl Communicator for LoneRank {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn exchange(&self, exchange: Exchange<'_>) -> Result<()> {
+        let mut receives = exchange.receives.into_iter();
+        match *self.replies.lock() {
+            Replies::Echo => {
+                let sent = exchange.sends[0].read()?;
+                receives.try_for_each(|mut incoming| incoming.write(&sent))
+            }
+            Replies::Noise => receives.try_for_each(|mut incoming| {
+                let noise = normal(incoming.bytes() / size_of::<bf16>(), 0, bf16::from_f32);
+                incoming.write(bytemuck::cast_slice(&noise))
+            }),
+            Replies::Nothing => Ok(()),
+        }
+    }
+}
