@@ -1,8 +1,11 @@
+# shellcheck shell=bash
 # Sourced by the other scripts: enters the repository, and fetches pinned tools into .tools.
 
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools=$PWD/.tools
+# Lets every profile and set of features share one build of the kernels.
+export RINGATTN_CACHE=${RINGATTN_CACHE:-$PWD/target/kernels}
 
 # wheels FOLDER REQUIREMENT...: makes .tools/FOLDER hold these Python packages.
 wheels() {
@@ -24,9 +27,13 @@ fetch_cuda() {
 }
 
 # Searches as build/nvcc.rs does.
-ensure_nvcc() {
+has_toolkit() {
   local path=${CUDA_HOME:+$CUDA_HOME/bin:}${CUDA_PATH:+$CUDA_PATH/bin:}$PATH:/usr/local/cuda/bin
-  [[ -n ${NVCC:-} || ${RINGATTN_ARCHS:-} == none || -n $(PATH=$path type -P nvcc) ]] || fetch_cuda
+  [[ -n ${NVCC:-} || -n $(PATH=$path type -P nvcc) ]]
+}
+
+ensure_nvcc() {
+  [[ ${RINGATTN_ARCHS:-} == none ]] || has_toolkit || fetch_cuda
 }
 
 fetch_nccl() {
