@@ -1,4 +1,30 @@
 //! Variable-length flash attention for training, on one GPU or many.
+//!
+//! Describe a packed sequence with [`Documents`] and a layer with a [`Config`]. An [`Attention`],
+//! which joins a [`Device`] to a [`Communicator`], makes a [`Plan`] of them and runs both passes.
+//! With several ranks, a [`Sharding`] says who holds which tokens.
+//!
+//! ```
+//! use ringattn::{Attention, Config, DType, Device, Documents, Inputs, Solo, Tensor};
+//!
+//! let device = Device::cpu(); // or Device::cuda(0)?
+//! let attention = Attention::new(device.clone(), Solo)?;
+//! let documents = Documents::from_cu_seqlens(&[0, 70, 256])?;
+//! let plan = attention.plan(&documents, &Config::new(8, 8, 64).causal())?;
+//!
+//! let x = Tensor::zeros(&device, DType::Bf16, [256, 8, 64])?;
+//! let inputs = Inputs::new(&x, &x, &x);
+//! let saved = attention.forward(&plan, &inputs)?;
+//! let gradients = attention.backward(&plan, &inputs, &saved, &x)?;
+//! # Ok::<(), ringattn::Error>(())
+//! ```
+//!
+//! The manual is in the package's `README.md` and `docs/`.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `candle`, `candle-cuda` | Differentiable ops for candle tensors |
+//! | `emulator` | `Device::emulated`, which runs the CUDA kernels on the host |
 
 mod attention;
 #[cfg(feature = "candle")]
@@ -32,3 +58,16 @@ pub use plan::{RankCost, Schedule};
 pub use sharding::{Batch, Sharding};
 pub use tensor::{AsView, Layout, Tensor, View, ViewMut};
 pub use {cudarc, half};
+
+/// Runs the manual's snippets as tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/api.md")]
+    struct Api;
+    #[doc = include_str!("../docs/context-parallelism.md")]
+    struct ContextParallelism;
+    #[doc = include_str!("../docs/launching.md")]
+    struct Launching;
+}

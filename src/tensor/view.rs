@@ -24,6 +24,17 @@ pub struct View<'a> {
 }
 
 /// An exclusively borrowed tensor that a call writes into.
+///
+/// So an output cannot overlap an input, or another output:
+///
+/// ```compile_fail,E0502
+/// use ringattn::{Attention, Inputs, Plan, Saved, Tensor};
+///
+/// fn in_place(attention: &Attention, plan: &Plan, mut q: Tensor, mut lse: Tensor) {
+///     let saved = Saved { out: q.view_mut(), lse: lse.view_mut() };
+///     attention.forward_into(plan, &Inputs::new(&q, &q, &q), saved).unwrap();
+/// }
+/// ```
 #[derive(Debug)]
 pub struct ViewMut<'a>(View<'a>);
 
