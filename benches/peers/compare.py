@@ -52,7 +52,8 @@ def table(device: str, rows: list[Row]) -> str:
     mean = statistics.geometric_mean(row.ratio for row in rows)
     lines.append(["Geometric mean", "", "", "", "", f"{mean:.2f}"])
     body = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-    return f"{device}, bf16, milliseconds.\n\n{body}"
+    note = "Where documents share a prefix, the other libraries repeat it."
+    return f"{device}, bf16, milliseconds. {note}\n\n{body}"
 
 
 def draw(device: str, rows: list[Row], path: Path) -> None:

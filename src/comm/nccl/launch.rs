@@ -14,14 +14,9 @@ const LAUNCHERS: [[&str; 3]; 4] = [
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
 ];
 
-/// Together these tell one run from another, and are equal on all its ranks.
-const JOB_NAMES: [&str; 5] = [
-    "RINGATTN_JOB",
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
-    "PMIX_NAMESPACE",
-    "SLURM_JOB_ID",
-];
+/// Together these tell one job from another. Restart counts and step ids would too, but they can
+/// differ between the machines of one job.
+const JOB_NAMES: [&str; 3] = ["TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_JOB_ID"];
 
 /// PyTorch's store may hold `MASTER_PORT` itself, and other jobs the ports next to it.
 const PORT_OFFSET: u16 = 1000;
@@ -80,8 +75,11 @@ impl Launch {
             let host = parse(variable, "MASTER_ADDR", "the name or address of rank 0's machine")?;
             address = Some((host, port(variable)?));
         }
-        let identity =
-            JOB_NAMES.iter().filter_map(|name| Some(format!("{name}={}", variable(name)?)));
+        let setting = |name: &str| Some(format!("{name}={}", variable(name)?));
+        let identity = match setting("RINGATTN_JOB") {
+            Some(chosen) => vec![chosen],
+            None => JOB_NAMES.into_iter().filter_map(setting).collect(),
+        };
         let job = Vec::from_iter([format!("{ranks} ranks")].into_iter().chain(identity)).join(", ");
         Ok(Self { rank, ranks, local_rank, address, job })
     }

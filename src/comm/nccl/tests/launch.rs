@@ -52,3 +52,11 @@ fn a_bad_environment_names_the_variable() {
         assert_says(&parse(&format!("{fault} {TORCHRUN} {MASTER}")), &[words]);
     }
 }
+
+#[test]
+fn a_job_is_known_by_what_all_its_machines_share() {
+    let job = |extra| parse(&format!("{extra} {TORCHRUN} {MASTER}")).unwrap().job;
+    assert_ne!(job("SLURM_JOB_ID=1"), job("SLURM_JOB_ID=2"));
+    assert_eq!(job("TORCHELASTIC_RESTART_COUNT=0"), job("TORCHELASTIC_RESTART_COUNT=1"));
+    assert_eq!(job("RINGATTN_JOB=a SLURM_JOB_ID=1"), job("RINGATTN_JOB=a SLURM_JOB_ID=2"));
+}
