@@ -1,0 +1,210 @@
+//! Micro-batches of even cost.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+
+use super::{check_index, check_length, check_rank_count, select_rows};
+use crate::rows::Rows;
+use crate::sharding::costs::Costs;
+use crate::{Config, Documents, Error, Result};
+
+/// A step's documents, divided into equally many micro-batches for each group.
+///
+/// Each micro-batch keeps to a token budget, and their attention costs are about even. A prefix
+/// family stays together. Every rank derives the same partition from the same arguments.
+///
+/// ```
+/// use ringattn::{Config, Documents, train::Partition};
+///
+/// let documents = Documents::from_lengths(&[60, 10, 50, 30, 20])?;
+/// let partition = Partition::new(&documents, &[&Config::new(8, 2, 64).causal()], 100, 2)?;
+/// let [first] = partition.micro_batches(0)? else { panic!() };
+/// assert_eq!(first.indices(), [0, 1]);
+/// # Ok::<(), ringattn::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Partition {
+    groups: Vec<Vec<MicroBatch>>,
+}
+
+/// Documents that run together. It may be empty, if there are too few to go round.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MicroBatch {
+    indices: Vec<usize>,
+    documents: Documents,
+    source_rows: Rows,
+    source_row_count: usize,
+}
+
+/// Documents that must stay together, or all of a micro-batch's.
+#[derive(Clone, Default)]
+struct Load {
+    documents: Vec<usize>,
+    tokens: usize,
+    cost: u128,
+}
+
+impl Load {
+    fn add(&mut self, documents: &[usize], tokens: usize, cost: u128) {
+        self.documents.extend(documents);
+        self.tokens += tokens;
+        self.cost += cost;
+    }
+}
+
+impl Partition {
+    /// `layers` are the model's kinds of attention. `token_budget` bounds a micro-batch, which all
+    /// ranks of a group share.
+    pub fn new(
+        documents: &Documents,
+        layers: &[&Config],
+        token_budget: usize,
+        groups: usize,
+    ) -> Result<Self> {
+        let keys: Vec<usize> = (0..documents.count()).collect();
+        Self::keeping_together(documents, &keys, layers, token_budget, groups)
+    }
+
+    /// As [`new`](Self::new), but documents with equal `keys` stay together too, such as the
+    /// chosen and the rejected answer of a pair.
+    pub fn keeping_together(
+        documents: &Documents,
+        keys: &[usize],
+        layers: &[&Config],
+        token_budget: usize,
+        groups: usize,
+    ) -> Result<Self> {
+        check_rank_count("the number of groups", groups)?;
+        check_length("the number of keys", keys.len(), "documents", documents.count())?;
+        if documents.has_separate_keys() {
+            return Err(Error::Unsupported("micro-batches with separate key offsets".into()));
+        }
+        if layers.is_empty() {
+            return Err(Error::invalid("the list of layers", "empty", "at least one config"));
+        }
+        layers.iter().try_for_each(|layer| layer.check())?;
+        let mut bundles = bundle(documents, keys, &Costs::new(documents, layers));
+        bundles.sort_by_key(|bundle| Reverse((bundle.tokens, bundle.cost)));
+        if let Some(largest) = bundles.first().filter(|bundle| bundle.tokens > token_budget) {
+            let (tokens, document) = (largest.tokens, largest.documents[0]);
+            let expected = format!("at least {tokens}, for document {document} and its companions");
+            return Err(Error::invalid("the token budget", token_budget, expected));
+        }
+
+        let mut rounds = documents.tokens().div_ceil(token_budget.max(1)).div_ceil(groups).max(1);
+        let mut loads = loop {
+            match pack(&bundles, rounds * groups, token_budget) {
+                Some(loads) => break loads,
+                // Growing by a share keeps the number of attempts small at any size.
+                None => rounds += 1 + rounds / 32,
+            }
+        };
+
+        // Like costs run at the same time, and dealing to and fro evens out the groups' totals.
+        loads.sort_by_key(|load| Reverse(load.cost));
+        let mut dealt = vec![Vec::with_capacity(rounds); groups];
+        let turns = (0..groups).chain((0..groups).rev()).cycle();
+        for (load, group) in loads.into_iter().zip(turns) {
+            dealt[group].push(MicroBatch::new(documents, load.documents)?);
+        }
+        Ok(Self { groups: dealt })
+    }
+
+    /// The micro-batches of `group`: at least one, and as many as each other group has.
+    pub fn micro_batches(&self, group: usize) -> Result<&[MicroBatch]> {
+        check_index("group", group, self.groups.len())?;
+        Ok(&self.groups[group])
+    }
+
+    /// Where each document went. With results listed group by group and micro-batch by
+    /// micro-batch, that of document `i` is at `inverse_order()[i]`.
+    pub fn inverse_order(&self) -> Vec<usize> {
+        let order = self.groups.iter().flatten().flat_map(MicroBatch::indices);
+        let mut inverse = vec![0; order.clone().count()];
+        for (place, &document) in order.enumerate() {
+            inverse[document] = place;
+        }
+        inverse
+    }
+}
+
+impl MicroBatch {
+    fn new(source: &Documents, mut indices: Vec<usize>) -> Result<Self> {
+        indices.sort_unstable();
+        let ranges = indices.iter().map(|&index| source.queries(index));
+        let place_of = |parent| indices.partition_point(|&index| index < parent) as i64;
+        let parents = indices.iter().map(|&index| source.parent(index).map_or(-1, place_of));
+        let prefixes = Vec::from_iter(indices.iter().map(|&index| source.prefix_lm_length(index)));
+
+        let lengths = Vec::from_iter(ranges.clone().map(|rows| rows.len()));
+        let mut documents =
+            Documents::from_lengths(&lengths)?.with_parents(&Vec::from_iter(parents))?;
+        if prefixes.iter().any(|&length| length > 0) {
+            documents = documents.with_prefix_lm(&prefixes)?;
+        }
+        let source_rows = ranges.collect();
+        Ok(Self { indices, documents, source_rows, source_row_count: source.rows() })
+    }
+
+    /// Which of the step's documents these are, in ascending order.
+    pub fn indices(&self) -> &[usize] {
+        &self.indices
+    }
+
+    /// These documents packed on their own, with their parents and prefixes.
+    pub fn documents(&self) -> &Documents {
+        &self.documents
+    }
+
+    /// Picks these documents' rows from `values`, which holds equally many elements, often one, for
+    /// each row of the step's documents.
+    pub fn select<T: Clone>(&self, values: &[T]) -> Result<Vec<T>> {
+        select_rows(values, self.source_row_count, &self.source_rows)
+    }
+}
+
+/// Joins each document to its parent and to those with its key.
+fn bundle(documents: &Documents, keys: &[usize], costs: &Costs) -> Vec<Load> {
+    fn find(leaders: &mut [usize], mut document: usize) -> usize {
+        while leaders[document] != document {
+            leaders[document] = leaders[leaders[document]];
+            document = leaders[document];
+        }
+        document
+    }
+
+    let mut leaders: Vec<usize> = (0..keys.len()).collect();
+    let mut first_with_key = HashMap::new();
+    for (document, key) in keys.iter().enumerate() {
+        let partner = *first_with_key.entry(key).or_insert(document);
+        for other in documents.parent(document).into_iter().chain([partner]) {
+            let (ours, theirs) = (find(&mut leaders, document), find(&mut leaders, other));
+            leaders[ours.max(theirs)] = ours.min(theirs);
+        }
+    }
+    let mut bundles = vec![Load::default(); keys.len()];
+    for document in 0..keys.len() {
+        let rows = documents.queries(document);
+        bundles[find(&mut leaders, document)].add(&[document], rows.len(), costs.of(rows));
+    }
+    bundles.retain(|bundle| !bundle.documents.is_empty());
+    bundles
+}
+
+/// Puts each bundle, longest first, into the cheapest of `count` loads that has room for it.
+fn pack(bundles: &[Load], count: usize, budget: usize) -> Option<Vec<Load>> {
+    let mut loads = vec![Load::default(); count];
+    let mut by_cost = BinaryHeap::from_iter((0..count).map(|load| Reverse((0, load))));
+    // A load waits here from the bundle that it takes until the bundles are short enough again.
+    let mut by_room = BinaryHeap::<(usize, usize)>::new();
+    for bundle in bundles {
+        while let Some(&(_, load)) = by_room.peek().filter(|(room, _)| *room >= bundle.tokens) {
+            by_room.pop();
+            by_cost.push(Reverse((loads[load].cost, load)));
+        }
+        let Reverse((_, load)) = by_cost.pop()?;
+        loads[load].add(&bundle.documents, bundle.tokens, bundle.cost);
+        by_room.push((budget - loads[load].tokens, load));
+    }
+    Some(loads)
+}
