@@ -1,0 +1,102 @@
+//! Weights and a tokenizer: from a folder, from the hub, or at random.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use candle_core::{DType, Device, Tensor};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokenizers::Tokenizer;
+
+use crate::model::Architecture;
+
+pub struct Checkpoint {
+    pub architecture: Architecture,
+    /// In f32 on the CPU. Sorted, so that every rank lists them in the same order.
+    pub weights: BTreeMap<String, Tensor>,
+    /// Without one, tokens are bytes.
+    tokenizer: Option<Tokenizer>,
+}
+
+impl Checkpoint {
+    pub fn tiny(seed: u64) -> Result<Self> {
+        let architecture: Architecture = serde_json::from_str(
+            r#"{"model_type": "llama", "vocab_size": 256, "hidden_size": 64,
+                "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
+                "num_key_value_heads": 2, "rms_norm_eps": 1e-5}"#,
+        )?;
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut weights = BTreeMap::new();
+        for (name, shape) in architecture.parameters() {
+            let range = if shape.len() == 1 { 0.9..1.1 } else { -0.1..0.1_f32 };
+            let values = (0..shape.iter().product()).map(|_| random.random_range(range.clone()));
+            weights.insert(name, Tensor::from_iter(values, &Device::Cpu)?.reshape(shape)?);
+        }
+        Ok(Self { architecture, weights, tokenizer: None })
+    }
+
+    pub fn load(model: &str) -> Result<Self> {
+        let architecture: Architecture = read_json(&find(model, "config.json")?)?;
+        architecture.check()?;
+        let tokenizer = Tokenizer::from_file(find(model, "tokenizer.json")?)
+            .map_err(|error| anyhow!("tokenizer.json: {error}"))?;
+
+        let mut stored = HashMap::new();
+        for file in weight_files(model)? {
+            stored.extend(candle_core::safetensors::load(file, &Device::Cpu).map_err(plain)?);
+        }
+        let mut weights = BTreeMap::new();
+        for (name, shape) in architecture.parameters() {
+            let weight = stored.remove(&name).with_context(|| format!("{name} is missing"))?;
+            ensure!(weight.dims() == shape, "{name} is {:?}, but must be {shape:?}", weight.dims());
+            weights.insert(name, weight.to_dtype(DType::F32)?);
+        }
+        Ok(Self { architecture, weights, tokenizer: Some(tokenizer) })
+    }
+
+    pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
+        let Some(tokenizer) = &self.tokenizer else {
+            return Ok(text.bytes().map(u32::from).collect());
+        };
+        Ok(tokenizer.encode(text, true).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+    }
+}
+
+/// `model` is on the hub if it reads `owner/name` and `owner` is no folder here.
+fn find(model: &str, file: &str) -> Result<PathBuf> {
+    let is_hub_name = model.split_once('/').is_some_and(|(owner, name)| {
+        !owner.is_empty() && !name.contains('/') && !Path::new(owner).exists()
+    });
+    if is_hub_name {
+        let hub = hf_hub::api::sync::ApiBuilder::from_env().build()?;
+        return hub.model(model.into()).get(file).map_err(|error| anyhow!("{error}"));
+    }
+    let path = Path::new(model).join(file);
+    ensure!(path.is_file(), "there is no file {}", path.display());
+    Ok(path)
+}
+
+fn weight_files(model: &str) -> Result<Vec<PathBuf>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: HashMap<String, String>,
+    }
+
+    find(model, "model.safetensors").map(|file| vec![file]).or_else(|no_single_file| {
+        let index = find(model, "model.safetensors.index.json").map_err(|_| no_single_file)?;
+        let files = BTreeSet::from_iter(read_json::<Index>(&index)?.weight_map.into_values());
+        files.iter().map(|file| find(model, file)).collect()
+    })
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_slice(&std::fs::read(path)?).with_context(|| path.display().to_string())
+}
+
+/// The message without the backtrace that candle may append.
+fn plain(error: candle_core::Error) -> anyhow::Error {
+    anyhow!("{}", error.to_string().lines().next().unwrap_or_default())
+}

@@ -1,0 +1,339 @@
+//! The functions of candle-flash-attn, with a backward pass and on the CPU too.
+//!
+//! Replace `use candle_flash_attn` with `use ringattn::candle::flash`. The paged KV cache, which is
+//! for inference, has no counterpart.
+//!
+//! These signatures leave no room for a handle, so each thread keeps its last few plans. `varlen`
+//! functions read the offsets to the host, which waits for the GPU, and ignore `max_seqlen`. A
+//! [`Tape`] and a plan of your own avoid that wait.
+//!
+//! ```
+//! use candle_core::{Device, Var};
+//! use ringattn::candle::flash::flash_attn;
+//!
+//! let x = Var::randn(0_f32, 1.0, (2, 10, 4, 16), &Device::Cpu)?; // batch, tokens, heads, dim
+//! let gradients = flash_attn(&x, &x, &x, 0.25, true)?.sum_all()?.backward()?;
+//! assert!(gradients.get(&x).is_some());
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+#![allow(clippy::too_many_arguments)]
+
+use std::cell::RefCell;
+
+use candle_core::{DType, Result, Tensor};
+
+use super::memory::rows_heads_dim;
+use super::{Inputs, Tape};
+use crate::limits::{self, MAX_DOCUMENTS};
+use crate::{Attention, Config, Documents, Error, Plan, Solo};
+
+/// Attention over `[batch, tokens, heads, dim]` tensors.
+pub fn flash_attn(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    softmax_scale: f32,
+    causal: bool,
+) -> Result<Tensor> {
+    flash_attn_windowed(q, k, v, softmax_scale, None, causal.then_some(0))
+}
+
+/// [`flash_attn`] within a window. A right window of 0 is causal.
+pub fn flash_attn_windowed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+) -> Result<Tensor> {
+    flash_attn_alibi_windowed_softcap(
+        q,
+        k,
+        v,
+        None,
+        softmax_scale,
+        window_size_left,
+        window_size_right,
+        0.0,
+    )
+}
+
+/// [`flash_attn`] with one ALiBi slope for each query head.
+pub fn flash_attn_alibi(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    alibi_slopes: &Tensor,
+    softmax_scale: f32,
+    causal: bool,
+) -> Result<Tensor> {
+    flash_attn_alibi_windowed(q, k, v, alibi_slopes, softmax_scale, None, causal.then_some(0))
+}
+
+/// [`flash_attn_alibi`] within a window.
+pub fn flash_attn_alibi_windowed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    alibi_slopes: &Tensor,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+) -> Result<Tensor> {
+    flash_attn_alibi_windowed_softcap(
+        q,
+        k,
+        v,
+        Some(alibi_slopes),
+        softmax_scale,
+        window_size_left,
+        window_size_right,
+        0.0,
+    )
+}
+
+/// [`flash_attn`] with every option. A `softcap` of 0 is none.
+pub fn flash_attn_alibi_windowed_softcap(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    alibi_slopes: Option<&Tensor>,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+    softcap: f32,
+) -> Result<Tensor> {
+    let ((batch, queries, ..), (_, keys, ..)) = (q.dims4()?, k.dims4()?);
+    limits::check("documents", batch, MAX_DOCUMENTS)?;
+    let offsets = |length: usize| Vec::from_iter((0..=batch).map(|row| row.saturating_mul(length)));
+    let documents = documents(
+        &offsets(queries),
+        &offsets(keys),
+        [queries, keys].map(|length| batch.saturating_mul(length)),
+    )?;
+    let config = config(
+        [q, v],
+        alibi_slopes,
+        softmax_scale,
+        [window_size_left, window_size_right],
+        softcap,
+    )?;
+    attend(q, k, v, documents, config)
+}
+
+/// Attention over packed `[tokens, heads, dim]` tensors. `seqlens` are cumulative, from 0.
+pub fn flash_attn_varlen(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    causal: bool,
+) -> Result<Tensor> {
+    flash_attn_varlen_windowed(
+        q,
+        k,
+        v,
+        seqlens_q,
+        seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale,
+        None,
+        causal.then_some(0),
+    )
+}
+
+/// [`flash_attn_varlen`] within a window. A right window of 0 is causal.
+pub fn flash_attn_varlen_windowed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+) -> Result<Tensor> {
+    flash_attn_varlen_alibi_windowed_softcap(
+        q,
+        k,
+        v,
+        None,
+        seqlens_q,
+        seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale,
+        window_size_left,
+        window_size_right,
+        0.0,
+    )
+}
+
+/// [`flash_attn_varlen`] with one ALiBi slope for each query head.
+pub fn flash_attn_varlen_alibi(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    alibi_slopes: &Tensor,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    causal: bool,
+) -> Result<Tensor> {
+    flash_attn_varlen_alibi_windowed(
+        q,
+        k,
+        v,
+        alibi_slopes,
+        seqlens_q,
+        seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale,
+        None,
+        causal.then_some(0),
+    )
+}
+
+/// [`flash_attn_varlen_alibi`] within a window.
+pub fn flash_attn_varlen_alibi_windowed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    alibi_slopes: &Tensor,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+) -> Result<Tensor> {
+    flash_attn_varlen_alibi_windowed_softcap(
+        q,
+        k,
+        v,
+        Some(alibi_slopes),
+        seqlens_q,
+        seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale,
+        window_size_left,
+        window_size_right,
+        0.0,
+    )
+}
+
+/// [`flash_attn_varlen`] with every option. A `softcap` of 0 is none.
+pub fn flash_attn_varlen_alibi_windowed_softcap(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    alibi_slopes: Option<&Tensor>,
+    seqlens_q: &Tensor,
+    seqlens_k: &Tensor,
+    max_seqlen_q: usize,
+    max_seqlen_k: usize,
+    softmax_scale: f32,
+    window_size_left: Option<usize>,
+    window_size_right: Option<usize>,
+    softcap: f32,
+) -> Result<Tensor> {
+    let _ = (max_seqlen_q, max_seqlen_k);
+    let offsets = |seqlens: &Tensor| {
+        seqlens.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::I64)?.to_vec1::<i64>()
+    };
+    let documents =
+        documents(&offsets(seqlens_q)?, &offsets(seqlens_k)?, [q.dims3()?.0, k.dims3()?.0])?;
+    let config = config(
+        [q, v],
+        alibi_slopes,
+        softmax_scale,
+        [window_size_left, window_size_right],
+        softcap,
+    )?;
+    attend(q, k, v, documents, config)
+}
+
+fn documents<I: Copy + PartialEq + TryInto<i128>>(
+    queries: &[I],
+    keys: &[I],
+    [rows, key_rows]: [usize; 2],
+) -> crate::Result<Documents> {
+    let documents = Documents::from_cu_seqlens(queries)?.padded_to(rows)?;
+    if (queries, rows) == (keys, key_rows) {
+        Ok(documents)
+    } else {
+        documents.with_keys(keys, key_rows)
+    }
+}
+
+fn config(
+    [q, v]: [&Tensor; 2],
+    alibi_slopes: Option<&Tensor>,
+    scale: f32,
+    [left, right]: [Option<usize>; 2],
+    softcap: f32,
+) -> Result<Config> {
+    let [_, heads, qk_dim] = rows_heads_dim("q", q.dims())?;
+    let [_, kv_heads, v_dim] = rows_heads_dim("v", v.dims())?;
+    let mut config = Config::new(heads, kv_heads, qk_dim).v_dim(v_dim).scale(scale);
+    (config.mask.window_left, config.mask.window_right) = (left, right);
+    config.softcap = (softcap != 0.0).then_some(softcap);
+    config.alibi_slopes = alibi_slopes.map(Tensor::to_vec1).transpose()?;
+    Ok(config)
+}
+
+/// Enough for a few kinds of layer on a few devices.
+const PLANS_KEPT: usize = 8;
+
+struct Planned {
+    device: candle_core::Device,
+    attention: Attention,
+    documents: Documents,
+    plan: Plan,
+}
+
+thread_local! {
+    /// The latest last.
+    static PLANS: RefCell<Vec<Planned>> = const { RefCell::new(Vec::new()) };
+}
+
+fn attend(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    documents: Documents,
+    config: Config,
+) -> Result<Tensor> {
+    let (attention, plan) = PLANS.with_borrow_mut(|plans| {
+        let mut on_device = plans.iter().rev().filter(|kept| kept.device.same_device(q.device()));
+        if let Some(kept) = on_device
+            .clone()
+            .find(|kept| kept.documents == documents && kept.plan.config() == &config)
+        {
+            return Ok::<_, Error>((kept.attention.clone(), kept.plan.clone()));
+        }
+        let attention = match on_device.next() {
+            Some(kept) => kept.attention.clone(),
+            None => Attention::new(super::device(q.device())?, Solo)?,
+        };
+        let plan = attention.plan(&documents, &config)?;
+        plans.drain(..plans.len().saturating_sub(PLANS_KEPT - 1));
+        let device = q.device().clone();
+        plans.push(Planned { device, attention: attention.clone(), documents, plan: plan.clone() });
+        Ok((attention, plan))
+    })?;
+    Ok(Tape::new(&attention).attend(&plan, Inputs::new(q, k, v))?.out)
+}

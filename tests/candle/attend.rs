@@ -1,0 +1,164 @@
+//! The attention op on one rank.
+
+use ringattn::candle::{Inputs, Tape};
+use ringattn::{Batch, Config, Documents, Plan, Saved, Sharding, Solo};
+
+use super::*;
+
+const OFFSETS: &[u32] = &[0, 5, 12];
+
+fn config() -> Config {
+    Config::new(4, 2, 8).causal()
+}
+
+fn planned(config: &Config) -> Result<(Attention, Plan)> {
+    let attention = attention(Solo)?;
+    let plan = attention.plan(&Documents::from_cu_seqlens(OFFSETS)?, config)?;
+    Ok((attention, plan))
+}
+
+fn qkv() -> [Tensor; 3] {
+    [variable(1, (12, 4, 8)), variable(2, (12, 2, 8)), variable(3, (12, 2, 8))]
+}
+
+#[test]
+fn out_lse_and_sinks_are_differentiable() -> Result<()> {
+    let (attention, plan) = planned(&config().v_dim(16))?;
+    let ([q, k, _], v, sinks) = (qkv(), variable(3, (12, 2, 16)), variable(4, 4));
+    let Saved { out, lse } =
+        Tape::new(&attention).attend(&plan, Inputs::new(&q, &k, &v).sinks(&sinks))?;
+    let plain =
+        Plain { sinks: Some(&sinks), ..Plain::causal(8) }.packed([&q, &k, &v], [OFFSETS; 2])?;
+    assert_close(&out, &plain[0], 1e-5);
+    assert_close(&lse, &plain[1], 1e-5);
+
+    // One graph serves several backward passes, which use either output or both.
+    let both = |out, lse| loss_of(out)? + loss_of(lse)?;
+    let found = both(&out, &lse)?.backward()?;
+    assert_gradients(&found, &both(&plain[0], &plain[1])?.backward()?, &[&q, &k, &v, &sinks], 1e-5);
+    for (found, expected) in [&out, &lse].into_iter().zip(&plain) {
+        let (found, expected) = (loss_of(found)?.backward()?, loss_of(expected)?.backward()?);
+        assert_gradients(&found, &expected, &[&q, &k, &sinks], 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn any_one_input_may_be_the_only_variable() -> Result<()> {
+    let (attention, plan) = planned(&config())?;
+    let [q, k, v] = qkv();
+    let all = [q, k, v, variable(4, 4)];
+    let attend = |[q, k, v, sinks]: &[Tensor; 4]| {
+        loss_of(&Tape::new(&attention).attend(&plan, Inputs::new(q, k, v).sinks(sinks))?.out)
+    };
+    let expected = attend(&all)?.backward()?;
+    let constants = all.each_ref().map(Tensor::detach);
+    assert!(!attend(&constants)?.track_op());
+    for (index, input) in all.iter().enumerate() {
+        let mut inputs = constants.clone();
+        inputs[index] = input.clone();
+        assert_gradients(&attend(&inputs)?.backward()?, &expected, &[input], 0.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn half_precision() -> Result<()> {
+    let (attention, plan) = planned(&config())?;
+    // Two roundings of values below 2, at 8 and at 11 bits.
+    for (dtype, bound) in [(DType::BF16, 2e-2), (DType::F16, 2e-3)] {
+        let narrow = |x: Tensor| {
+            Var::from_tensor(&x.detach().to_dtype(dtype).unwrap()).unwrap().into_inner()
+        };
+        let ([q, k, v], sinks) = (qkv().map(narrow), narrow(random(4, 4)));
+        let out = Tape::new(&attention).attend(&plan, Inputs::new(&q, &k, &v).sinks(&sinks))?.out;
+        let [plain, _] =
+            Plain { sinks: Some(&sinks), ..Plain::causal(8) }.packed([&q, &k, &v], [OFFSETS; 2])?;
+        assert_eq!(out.dtype(), dtype);
+        assert_close(&out, &plain, bound);
+        let (found, expected) = (loss_of(&out)?.backward()?, loss_of(&plain)?.backward()?);
+        assert_gradients(&found, &expected, &[&q, &k, &v, &sinks], bound);
+    }
+    Ok(())
+}
+
+#[test]
+fn any_strides_give_the_same_bits() -> Result<()> {
+    let attention = attention(Solo)?;
+    let row = Sharding::contiguous(&Documents::from_lengths(&[2, 4])?, 1)?;
+    let plan = attention.plan(&Batch::packed(&[row.clone(), row])?, &config())?;
+    type Arrange = fn(&Tensor) -> Result<Tensor>;
+    let cases: [(&[usize], Arrange); 6] = [
+        (&[2, 6, 8, 8], |fused| Ok(fused.clone())),
+        (&[8, 12, 8], |by_head| by_head.transpose(0, 1)),
+        (&[2, 8, 6, 8], |by_head| by_head.transpose(1, 2)),
+        (&[2, 9, 8, 11], |larger| larger.narrow(1, 2, 6)?.narrow(3, 3, 8)),
+        (&[12, 8, 8], |last_is_heads| last_is_heads.transpose(1, 2)),
+        (&[12, 1, 8], |one_head| one_head.expand((12, 8, 8))),
+    ];
+    for (shape, arrange) in cases {
+        let source = variable(1, shape);
+        let run = |prepare: Arrange| {
+            let heads =
+                |first, count| prepare(&arrange(&source)?.narrow(D::Minus2, first, count)?);
+            let (q, k, v) = (heads(0, 4)?, heads(4, 2)?, heads(6, 2)?);
+            let out = Tape::new(&attention).attend(&plan, Inputs::new(&q, &k, &v))?.out;
+            Result::Ok((loss_of(&out)?.backward()?, out))
+        };
+        let (found, expected) = (run(|x| Ok(x.clone()))?, run(Tensor::force_contiguous)?);
+        assert_close(&found.1, &expected.1, 0.0);
+        assert_gradients(&found.0, &expected.0, &[&source], 0.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn batches_have_a_leading_axis() -> Result<()> {
+    let attention = attention(Solo)?;
+    let row = |lengths: &[u32]| Sharding::contiguous(&Documents::from_lengths(lengths)?, 1);
+    let rows = [row(&[5, 1])?, row(&[6])?];
+    let flat = qkv();
+    let [plain, lse] = Plain::causal(8).packed(flat.each_ref(), [&[0, 5, 6, 12]; 2])?;
+    for batch in [Batch::packed(&rows)?, Batch::sequential(&rows)?] {
+        let [q, k, v] = flat.each_ref().map(|x| x.reshape((2, 6, (), 8)).unwrap());
+        let saved = Tape::new(&attention)
+            .attend(&attention.plan(&batch, &config())?, Inputs::new(&q, &k, &v))?;
+        assert_close(&saved.out, &plain.reshape((2, 6, 4, 8))?, 1e-5);
+        assert_close(&saved.lse, &lse.reshape((4, 2, 6))?, 1e-5);
+        let (found, expected) = (loss_of(&saved.out)?.backward()?, loss_of(&plain)?.backward()?);
+        assert_gradients(&found, &expected, &flat.each_ref(), 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn both_passes_drop_what_the_seed_says() -> Result<()> {
+    let ((attention, plan), [q, k, v]) = (planned(&config().dropout(0.5))?, qkv());
+    let attend = |inputs| Result::Ok(Tape::new(&attention).attend(&plan, inputs)?.out);
+    let inputs = Inputs::new(&q, &k, &v);
+    let out = attend(inputs.seed(1))?;
+    assert_eq!(values(&out), values(&attend(inputs.seed(1))?));
+    assert_ne!(values(&out), values(&attend(inputs.seed(2))?));
+    assert_refused(attend(inputs), "the seed is missing");
+    // The loss is linear in v, so it is v · dV exactly if the masks agree.
+    let loss = loss_of(&out)?;
+    assert_close(&(loss.backward()?.get(&v).unwrap() * &v)?.sum_all()?, &loss, 1e-4);
+    Ok(())
+}
+
+#[test]
+fn bad_input_is_named() -> Result<()> {
+    let ((attention, plan), [q, k, v]) = (planned(&config())?, qkv());
+    let (tape, inputs) = (Tape::new(&attention), Inputs::new(&q, &k, &v));
+    let with_k = |k: Tensor| tape.attend(&plan, Inputs::new(&q, &k, &v));
+    assert_refused(with_k(k.to_dtype(DType::F64)?), "k has type F64");
+    assert_refused(with_k(k.to_dtype(DType::F16)?), "k has type f16");
+    assert_refused(with_k(k.flatten_from(1)?), "k has shape [12, 16]");
+    assert_refused(with_k(k.narrow(0, 0, 11)?), "k has shape [11, 2, 8]");
+    assert_refused(with_k(k.reshape((2, 6, 2, 8))?), "the batch axis of q's");
+    assert_refused(tape.attend(&plan, inputs.sinks(&random(0, 3))), "sinks has shape [3");
+    let saved = tape.attend(&plan, inputs)?;
+    let swapped = Saved { lse: saved.lse.t()?, ..saved };
+    assert_refused(tape.replay(&plan, inputs, &swapped), "the saved LSE has");
+    Ok(())
+}
