@@ -1,0 +1,90 @@
+//! What a problem's results should be, and how close.
+
+use anyhow::{Result, ensure};
+use ringattn::reference::{Reference, Results, largest_error, tolerance};
+
+use super::problem::Problem;
+
+/// The names of the results, in the order of [`tensors`].
+pub const NAMES: [&str; 6] = ["out", "lse", "d_q", "d_k", "d_v", "d_sinks"];
+
+pub fn tensors(results: &Results) -> [&[f64]; 6] {
+    let Results { out, lse, d_q, d_k, d_v, d_sinks } = results;
+    [out, lse, d_q, d_k, d_v, d_sinks]
+}
+
+pub struct Expected {
+    pub exact: Results,
+    /// Those of unfused attention in the problem's type.
+    pub plain: Results,
+    /// In the order of [`NAMES`].
+    pub tolerances: [f64; 6],
+}
+
+impl Expected {
+    pub fn new(problem: &Problem) -> Result<Self> {
+        Self::of(problem, problem.reference())
+    }
+
+    /// For a reference that knows more than the problem does, such as its place in a batch.
+    pub fn of(problem: &Problem, reference: Reference<'_, f32>) -> Result<Self> {
+        let dtype = problem.heads().dtype;
+        let (exact, plain) = (reference.all()?, reference.rounded_to(dtype).all()?);
+        let mut tolerances: [f64; 6] =
+            std::array::from_fn(|at| tolerance(tensors(&exact)[at], tensors(&plain)[at], dtype));
+        let [.., d_sinks] = &mut tolerances;
+        *d_sinks += 4.0 * sink_noise(problem, &exact);
+        Ok(Self { exact, plain, tolerances })
+    }
+
+    /// The name, largest error and tolerance of each result.
+    pub fn errors(&self, actual: &Results) -> [(&'static str, f64, f64); 6] {
+        let (actual, exact) = (tensors(actual), tensors(&self.exact));
+        std::array::from_fn(|at| {
+            (NAMES[at], largest_error(actual[at], exact[at]), self.tolerances[at])
+        })
+    }
+
+    pub fn check(&self, actual: &Results) -> Result<()> {
+        for (at, (name, error, tolerance)) in self.errors(actual).into_iter().enumerate() {
+            let (actual, exact) = (tensors(actual)[at], tensors(&self.exact)[at]);
+            ensure!(actual.len() == exact.len(), "{name} has {} elements", actual.len());
+            if error > tolerance {
+                let is_wrong = |&at: &usize| largest_error(&[actual[at]], &[exact[at]]) > tolerance;
+                let wrong = Vec::from_iter((0..exact.len()).filter(is_wrong));
+                anyhow::bail!(
+                    "{name} is off by {error:.3e}, past {tolerance:.3e}, in {} of {} elements; \
+                     element {} is {} and should be {}",
+                    wrong.len(),
+                    exact.len(),
+                    wrong[0],
+                    actual[wrong[0]],
+                    exact[wrong[0]],
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A bound on the standard deviation of what rounding out adds to a sink's gradient.
+///
+/// That gradient is a handful of sums that mostly cancel. So neither its size nor plain attention's
+/// error, which may be small by luck, says how far off it can rightly be.
+fn sink_noise(problem: &Problem, exact: &Results) -> f64 {
+    let (Some(sinks), Some(d_out)) = (&problem.operands.sinks, &problem.operands.d_out) else {
+        return 0.0;
+    };
+    let [rows, heads, dim] = d_out.shape;
+    let variance = |head: usize| {
+        let of_row = |row: usize| {
+            let weight = (f64::from(sinks.values[head]) - exact.lse[head * rows + row]).exp();
+            let terms = (row * heads + head) * dim..(row * heads + head + 1) * dim;
+            let term = |at: usize| weight * exact.out[at] * f64::from(d_out.values[at]);
+            terms.map(|at| term(at).powi(2)).sum::<f64>()
+        };
+        (0..problem.documents.tokens()).map(of_row).sum::<f64>()
+    };
+    let rounding = tolerance(&[1.0], &[1.0], d_out.dtype);
+    rounding * (0..heads).map(variance).fold(0.0, f64::max).sqrt()
+}

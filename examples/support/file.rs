@@ -1,0 +1,170 @@
+//! Reads a problem from a safetensors file.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use ringattn::half::{bf16, f16};
+use ringattn::{Config, DType, Documents};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use super::problem::{Array, Heads, Operands, Problem};
+
+/// The tensors that have not been taken yet.
+pub struct File<'a>(BTreeMap<String, TensorView<'a>>);
+
+/// The metadata that has not been taken yet.
+struct Options(BTreeMap<String, String>);
+
+/// Fails on any tensor or option that it does not know, but for `expected.*`.
+pub fn read_problem(bytes: &[u8]) -> Result<Problem> {
+    let mut file = File::new(bytes)?;
+    let operands = file.operands()?;
+    let documents = file.documents(operands.q.shape[0], operands.k.shape[0])?;
+    let heads = Heads::of(&operands);
+    let slopes = file.floats("alibi_slopes", &[("heads", Some(heads.query))])?;
+    let config = slopes.map(|slopes| slopes.values).into_iter().fold(heads.config(), Config::alibi);
+    refuse("tensors", file.0.keys().filter(|name| !name.starts_with("expected.")))?;
+
+    let metadata = SafeTensors::read_metadata(bytes)?.1.metadata().clone();
+    let config = Options(metadata.into_iter().flatten().collect()).apply(config)?;
+    Ok(Problem { documents, config, operands })
+}
+
+fn refuse<'a>(what: &str, names: impl Iterator<Item = &'a String>) -> Result<()> {
+    let names = Vec::from_iter(names);
+    ensure!(names.is_empty(), "unknown {what}, which would be left out: {names:?}");
+    Ok(())
+}
+
+fn required<T>(name: &str, tensor: Option<T>) -> Result<T> {
+    tensor.with_context(|| format!("there is no tensor {name}"))
+}
+
+impl<'a> File<'a> {
+    pub fn new(bytes: &'a [u8]) -> Result<Self> {
+        let tensors = SafeTensors::deserialize(bytes).map_err(|error| match error {
+            SafeTensorError::HeaderTooSmall
+            | SafeTensorError::InvalidHeaderLength
+            | SafeTensorError::MetadataIncompleteBuffer => {
+                anyhow!("truncated or damaged: its {} bytes do not fit its header", bytes.len())
+            }
+            error => anyhow!("not a safetensors file: {error}"),
+        })?;
+        Ok(Self(tensors.tensors().into_iter().collect()))
+    }
+
+    fn operands(&mut self) -> Result<Operands> {
+        let q = self.floats("q", &[("tokens", None), ("heads", None), ("dim", None)])?;
+        let q = required("q", q)?;
+        let [rows, heads, dim] = q.shape.map(Some);
+        let k_rows = rows.filter(|_| !self.0.contains_key("cu_seqlens_k"));
+        let k = required(
+            "k",
+            self.floats("k", &[("keys", k_rows), ("KV heads", None), ("dim", dim)])?,
+        )?;
+        let [keys, kv_heads, _] = k.shape.map(Some);
+        let v = self.floats("v", &[("keys", keys), ("KV heads", kv_heads), ("V dim", None)])?;
+        let v = required("v", v)?;
+        let (tokens, heads) = (("tokens", rows), ("heads", heads));
+        let d_out = self.floats("d_out", &[tokens, heads, ("V dim", Some(v.shape[2]))])?;
+        for (name, array) in [("k", Some(&k)), ("v", Some(&v)), ("d_out", d_out.as_ref())] {
+            let dtype = array.map_or(q.dtype, |array| array.dtype);
+            ensure!(dtype == q.dtype, "{name} is {dtype}, but q is {}", q.dtype);
+        }
+        let widen = |array| Array { dtype: DType::F32, ..array };
+        let d_lse = self.floats("d_lse", &[heads, tokens])?.map(widen);
+        ensure!(d_lse.is_none() || d_out.is_some(), "there is a d_lse but no d_out");
+        let sinks = self.floats("sinks", &[heads])?.map(widen);
+        Ok(Operands { q, k, v, sinks, d_out, d_lse, seed: 0 })
+    }
+
+    fn documents(&mut self, rows: usize, key_rows: usize) -> Result<Documents> {
+        let offsets = required("cu_seqlens", self.integers("cu_seqlens")?)?;
+        let mut documents = Documents::from_cu_seqlens(&offsets)?.padded_to(rows)?;
+        // Callers of flash-attn pass both lists even when they are the same.
+        let differs = |key_offsets: &Vec<i64>| *key_offsets != offsets || key_rows != rows;
+        if let Some(key_offsets) = self.integers("cu_seqlens_k")?.filter(differs) {
+            documents = documents.with_keys(&key_offsets, key_rows)?;
+        }
+        if let Some(parents) = self.integers("parents")? {
+            documents = documents.with_parents(&parents)?;
+        }
+        Ok(documents)
+    }
+
+    /// Each axis has a name and, if that is known, a size.
+    fn take(
+        &mut self,
+        name: &str,
+        axes: &[(&str, Option<usize>)],
+    ) -> Result<Option<TensorView<'a>>> {
+        let Some(tensor) = self.0.remove(name) else { return Ok(None) };
+        let shape = tensor.shape();
+        let fits = |(found, (_, size)): (&usize, &(_, Option<usize>))| {
+            size.is_none_or(|size| size == *found)
+        };
+        if shape.len() != axes.len() || !shape.iter().zip(axes).all(fits) {
+            let describe = |(axis, size): &(&str, Option<usize>)| {
+                size.map_or(axis.to_string(), |size| format!("{axis} = {size}"))
+            };
+            let axes = Vec::from_iter(axes.iter().map(describe)).join(", ");
+            bail!("{name} has shape {shape:?}, but needs [{axes}]");
+        }
+        Ok(Some(tensor))
+    }
+
+    /// Takes a tensor of up to three axes, each with a name and, if that is known, a size.
+    pub fn floats(&mut self, name: &str, axes: &[(&str, Option<usize>)]) -> Result<Option<Array>> {
+        let Some(tensor) = self.take(name, axes)? else { return Ok(None) };
+        let (dtype, values) = match tensor.dtype() {
+            Dtype::BF16 => (DType::Bf16, decode(&tensor, bf16::from_le_bytes)),
+            Dtype::F16 => (DType::F16, decode(&tensor, f16::from_le_bytes)),
+            Dtype::F32 => (DType::F32, decode(&tensor, f32::from_le_bytes)),
+            other => bail!("{name} is {other}, but must be BF16, F16 or F32"),
+        };
+        let shape = std::array::from_fn(|axis| tensor.shape().get(axis).copied().unwrap_or(1));
+        Ok(Some(Array { values, shape, dtype }))
+    }
+
+    fn integers(&mut self, name: &str) -> Result<Option<Vec<i64>>> {
+        let Some(tensor) = self.take(name, &[("entries", None)])? else { return Ok(None) };
+        Ok(Some(match tensor.dtype() {
+            Dtype::I32 => decode(&tensor, i32::from_le_bytes),
+            Dtype::I64 => decode(&tensor, i64::from_le_bytes),
+            other => bail!("{name} is {other}, but must be I32 or I64"),
+        }))
+    }
+}
+
+fn decode<const N: usize, T: Into<U>, U>(tensor: &TensorView<'_>, one: fn([u8; N]) -> T) -> Vec<U> {
+    tensor.data().as_chunks().0.iter().map(|&bytes| one(bytes).into()).collect()
+}
+
+impl Options {
+    /// Takes Python's spellings too, and flash-attn's values for an option that is off.
+    fn apply(mut self, mut config: Config) -> Result<Config> {
+        if self.take("causal", "true or false")? == Some(true) {
+            config = config.causal();
+        }
+        config = self.window("window_left")?.into_iter().fold(config, Config::window_left);
+        config = self.window("window_right")?.into_iter().fold(config, Config::window_right);
+        config = self.take("scale", "a number")?.into_iter().fold(config, Config::scale);
+        let softcap = self.take("softcap", "a number")?.filter(|&cap| cap != 0.0);
+        // Hugging Face's libraries note the framework under `format`.
+        refuse("options in the metadata", self.0.keys().filter(|&name| name != "format"))?;
+        Ok(softcap.into_iter().fold(config, Config::softcap))
+    }
+
+    fn window(&mut self, name: &str) -> Result<Option<usize>> {
+        self.0.retain(|option, text| option != name || text != "-1");
+        self.take(name, "a number of keys, or -1")
+    }
+
+    fn take<T: FromStr>(&mut self, name: &str, expected: &str) -> Result<Option<T>> {
+        let Some(text) = self.0.remove(name).filter(|text| text != "None") else { return Ok(None) };
+        let wrong = |_| anyhow!("the option {name} is {text:?}, but must be {expected}");
+        text.to_lowercase().parse().map(Some).map_err(wrong)
+    }
+}

@@ -1,0 +1,52 @@
+//! The parity cases, embedded so that a test program runs anywhere.
+
+use anyhow::Result;
+use ringattn::reference::Results;
+
+use super::expected::{Expected, NAMES};
+use super::file::File;
+use super::problem::Problem;
+
+macro_rules! embed {
+    ($($name:literal),*) => {
+        [$(($name, include_bytes!(concat!("../../tests/data/parity/", $name, ".safetensors")))),*]
+    };
+}
+
+pub static CASES: [(&str, &[u8]); 13] = embed![
+    "alibi",
+    "causal",
+    "cross-length",
+    "dlse",
+    "full-f16",
+    "group-7",
+    "mla",
+    "padded-tail",
+    "prefix",
+    "sinks",
+    "softcap",
+    "window",
+    "window-both"
+];
+
+/// PyTorch's results for the file that `problem` was read from.
+pub fn expected(bytes: &[u8], problem: &Problem) -> Result<Expected> {
+    Ok(Expected { exact: read_results(bytes, "expected.")?, ..Expected::new(problem)? })
+}
+
+/// The tensors whose names are `prefix` and a result's.
+pub fn read_results(bytes: &[u8], prefix: &str) -> Result<Results> {
+    let mut file = File::new(bytes)?;
+    let mut read = |at: usize, axes: usize| -> Result<Vec<f64>> {
+        let array = file.floats(&format!("{prefix}{}", NAMES[at]), &vec![("any", None); axes])?;
+        Ok(array.into_iter().flat_map(|array| array.values).map(f64::from).collect())
+    };
+    Ok(Results {
+        out: read(0, 3)?,
+        lse: read(1, 2)?,
+        d_q: read(2, 3)?,
+        d_k: read(3, 3)?,
+        d_v: read(4, 3)?,
+        d_sinks: read(5, 1)?,
+    })
+}

@@ -1,0 +1,157 @@
+//! One sequence's attention, with its tensors on the host.
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::StandardNormal;
+use ringattn::half::{bf16, f16};
+use ringattn::reference::Reference;
+use ringattn::{AsView, Config, DType, Device, Documents, Inputs, Tensor, Upstream};
+
+/// A dense tensor, whose values are exact in `dtype`.
+#[derive(Clone)]
+pub struct Array {
+    pub values: Vec<f32>,
+    pub shape: [usize; 3],
+    pub dtype: DType,
+}
+
+/// What the two passes read.
+#[derive(Clone)]
+pub struct Operands<T = Array> {
+    pub q: T,
+    pub k: T,
+    pub v: T,
+    pub sinks: Option<T>,
+    /// Without it there is no backward pass.
+    pub d_out: Option<T>,
+    pub d_lse: Option<T>,
+    pub seed: u64,
+}
+
+#[derive(Clone)]
+pub struct Problem {
+    pub documents: Documents,
+    pub config: Config,
+    pub operands: Operands,
+}
+
+/// The sizes and type of a problem's heads.
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub query: usize,
+    pub kv: usize,
+    pub qk_dim: usize,
+    pub v_dim: usize,
+    pub dtype: DType,
+}
+
+impl Heads {
+    /// In bf16.
+    pub const fn new(query: usize, kv: usize, dim: usize) -> Self {
+        Self { query, kv, qk_dim: dim, v_dim: dim, dtype: DType::Bf16 }
+    }
+
+    pub fn of(Operands { q, v, .. }: &Operands) -> Self {
+        let ([_, query, qk_dim], [_, kv, v_dim]) = (q.shape, v.shape);
+        Self { query, kv, qk_dim, v_dim, dtype: q.dtype }
+    }
+
+    pub fn config(self) -> Config {
+        Config::new(self.query, self.kv, self.qk_dim).v_dim(self.v_dim)
+    }
+}
+
+impl Array {
+    /// Standard normal values.
+    pub fn random(shape: [usize; 3], dtype: DType, random: &mut impl Rng) -> Self {
+        let round = |value| match dtype {
+            DType::Bf16 => bf16::from_f32(value).to_f32(),
+            DType::F16 => f16::from_f32(value).to_f32(),
+            DType::F32 => value,
+        };
+        let values = random.sample_iter(StandardNormal).take(shape.iter().product());
+        Self { values: values.map(round).collect(), shape, dtype }
+    }
+
+    /// The elements of one row.
+    pub fn width(&self) -> usize {
+        self.shape[1] * self.shape[2]
+    }
+
+    pub fn upload(&self, device: &Device) -> ringattn::Result<Tensor> {
+        Tensor::from_f32(device, &self.values, self.dtype, self.shape)
+    }
+}
+
+impl<T> Operands<T> {
+    pub fn try_map<'a, U, E>(
+        &'a self,
+        change: impl Fn(&'a T) -> Result<U, E>,
+    ) -> Result<Operands<U>, E> {
+        Ok(Operands {
+            q: change(&self.q)?,
+            k: change(&self.k)?,
+            v: change(&self.v)?,
+            sinks: self.sinks.as_ref().map(&change).transpose()?,
+            d_out: self.d_out.as_ref().map(&change).transpose()?,
+            d_lse: self.d_lse.as_ref().map(&change).transpose()?,
+            seed: self.seed,
+        })
+    }
+}
+
+impl Operands {
+    pub fn upload(&self, device: &Device) -> ringattn::Result<Operands<Tensor>> {
+        self.try_map(|array| array.upload(device))
+    }
+}
+
+impl<T: AsView> Operands<T> {
+    pub fn inputs(&self) -> Inputs<'_> {
+        let inputs = Inputs::new(&self.q, &self.k, &self.v).seed(self.seed);
+        self.sinks.iter().fold(inputs, Inputs::sinks)
+    }
+
+    pub fn upstream(&self) -> Option<Upstream<'_>> {
+        Some(self.d_lse.iter().fold(Upstream::new(self.d_out.as_ref()?), Upstream::lse))
+    }
+}
+
+impl Problem {
+    /// Full attention over random values, with NaN in the padding.
+    pub fn random(documents: Documents, heads: Heads, seed: u64) -> Self {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let mut array = |count, dim| {
+            let mut array = Array::random([documents.rows(), count, dim], heads.dtype, &mut random);
+            array.values[documents.tokens() * count * dim..].fill(f32::NAN);
+            array
+        };
+        let operands = Operands {
+            q: array(heads.query, heads.qk_dim),
+            k: array(heads.kv, heads.qk_dim),
+            v: array(heads.kv, heads.v_dim),
+            d_out: Some(array(heads.query, heads.v_dim)),
+            sinks: None,
+            d_lse: None,
+            seed,
+        };
+        Self { documents, config: heads.config(), operands }
+    }
+
+    pub fn with_options(self, options: impl FnOnce(Config) -> Config) -> Self {
+        Self { config: options(self.config), ..self }
+    }
+
+    pub fn heads(&self) -> Heads {
+        Heads::of(&self.operands)
+    }
+
+    pub fn reference(&self) -> Reference<'_, f32> {
+        let Operands { q, k, v, sinks, d_out, d_lse, seed } = &self.operands;
+        let reference =
+            Reference::new(&self.documents, &self.config, &q.values, &k.values, &v.values);
+        let reference = sinks.iter().fold(reference.seed(*seed), |r, sinks| r.sinks(&sinks.values));
+        let reference = d_out.iter().fold(reference, |r, d_out| r.d_out(&d_out.values));
+        d_lse.iter().fold(reference, |r, d_lse| r.d_lse(&d_lse.values))
+    }
+}
