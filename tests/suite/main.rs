@@ -1,3 +1,111 @@
-//! Entry point.
+//! One suite of results for every device, through the public API alone.
+//!
+//! Tests are named `DEVICE::file::test`. Those of a device that is absent are reported as ignored,
+//! unless it is the GPU and `RINGATTN_REQUIRE_GPU` is set. To add a test, write a
+//! `fn(Backend) -> Result<()>` and list it in its file's `register`.
 
-fn main() {}
+/// Adds functions to a suite under their own names, for every device or for those that `only` takes.
+macro_rules! tests {
+    ($suite:ident $(, only $filter:path)?: $($test:ident),* $(,)?) => {
+        let applies = |_backend| true $(&& $filter(_backend))?;
+        $($suite.add_for(applies, stringify!($test), $test);)*
+    };
+}
+
+mod batches;
+mod collectives;
+mod comparer;
+mod dropout;
+mod edges;
+mod gpu;
+mod harness;
+mod packs;
+mod parity;
+mod property;
+mod ranks;
+mod recipes;
+mod strides;
+#[path = "../../examples/support/mod.rs"]
+mod support;
+#[path = "../../examples/support/workloads.rs"]
+mod workloads;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::ValueEnum;
+use libtest_mimic::{Arguments, Trial};
+use support::backend::Backend;
+
+struct Suite {
+    /// Each device, and whether its tests run.
+    backends: Vec<(Backend, bool)>,
+    /// The file whose tests are being added.
+    file: &'static str,
+    trials: Vec<Trial>,
+}
+
+impl Suite {
+    fn add(
+        &mut self,
+        name: &str,
+        test: impl Fn(Backend) -> anyhow::Result<()> + Send + Sync + 'static,
+    ) {
+        self.add_for(|_| true, name, test);
+    }
+
+    fn add_for(
+        &mut self,
+        applies: impl Fn(Backend) -> bool,
+        name: &str,
+        test: impl Fn(Backend) -> anyhow::Result<()> + Send + Sync + 'static,
+    ) {
+        let test = Arc::new(test);
+        for &(backend, runs) in self.backends.iter().filter(|&&(backend, _)| applies(backend)) {
+            let test = test.clone();
+            let run = move || test(backend).map_err(|error| format!("{error:#}").into());
+            let trial = Trial::test(format!("{backend}::{}::{name}", self.file), run);
+            self.trials.push(trial.with_ignored_flag(!runs));
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::from_args();
+    let may_skip = std::env::var_os("RINGATTN_REQUIRE_GPU").is_none();
+    let no_gpu = Backend::Cuda.open().err().filter(|_| may_skip);
+    let runs = |backend: Backend| match backend {
+        Backend::Cpu => true,
+        Backend::Cuda | Backend::CudaSm80 => no_gpu.is_none(),
+        Backend::EmulatedSm90 | Backend::EmulatedSm80 => cfg!(feature = "emulator"),
+    };
+    let backends = Backend::value_variants().iter().map(|&backend| (backend, runs(backend)));
+    let mut suite = Suite { backends: backends.collect(), file: "", trials: Vec::new() };
+
+    macro_rules! register {
+        ($($file:ident),*) => {$(
+            suite.file = stringify!($file);
+            $file::register(&mut suite);
+        )*};
+    }
+    register!(
+        comparer,
+        parity,
+        edges,
+        packs,
+        ranks,
+        property,
+        batches,
+        dropout,
+        strides,
+        collectives,
+        recipes,
+        gpu
+    );
+
+    let conclusion = libtest_mimic::run(&arguments, suite.trials);
+    if let Some(reason) = no_gpu.filter(|_| conclusion.num_ignored > 0) {
+        eprintln!("The GPU's tests were not run: {reason:#}");
+    }
+    conclusion.exit_code()
+}

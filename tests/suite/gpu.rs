@@ -1,0 +1,194 @@
+//! What only a real GPU can show: streams, graphs, races and very large tensors.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use ringattn::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use ringattn::cudarc::driver::{CudaModule, CudaStream, LaunchConfig, PushKernelArg};
+use ringattn::half::bf16;
+use ringattn::reference::Results;
+use ringattn::{Attention, DType, Documents, Gradients, Plan, Saved, Solo, Tensor};
+
+use crate::Suite;
+use crate::edges::LONG;
+use crate::harness::*;
+use crate::support::ranks::{both_passes, compute, download, widened};
+use crate::workloads::Workloads;
+
+pub fn register(suite: &mut Suite) {
+    tests!(suite, only Backend::is_gpu: callers_stream, graph_capture, elements_past_2_31);
+    for name in ["llama-sft", "llama-web"] {
+        let test = move |backend| thousand_repeats(backend, name);
+        suite.add_for(Backend::is_gpu, &format!("thousand_repeats::{name}"), test);
+    }
+}
+
+/// Attention on a stream that the test can use too.
+struct Gpu {
+    attention: Attention,
+    stream: Arc<CudaStream>,
+    kernels: Arc<CudaModule>,
+}
+
+impl Gpu {
+    fn new(backend: Backend) -> Result<Self> {
+        let stream = crate::support::backend::new_stream()?;
+        let kernels = stream.context().load_module(include_str!("gpu.ptx").into())?;
+        Ok(Self {
+            attention: Attention::new(backend.open_on(stream.clone())?, Solo)?,
+            stream,
+            kernels,
+        })
+    }
+
+    fn prepare(&self, problem: &Problem) -> Result<(Plan, Operands<Tensor>)> {
+        let plan = self.attention.plan(&problem.documents, &problem.config)?;
+        Ok((plan, problem.operands.upload(self.attention.group().device())?))
+    }
+
+    /// Runs one of `gpu.ptx`'s kernels over two tensors of one size.
+    fn launch(
+        &self,
+        name: &str,
+        tensors: [&Tensor; 2],
+        last: u64,
+        shape: fn(u32) -> LaunchConfig,
+    ) -> Result<()> {
+        let [words, other] = tensors
+            .map(|tensor| tensor.shape().iter().product::<usize>() * tensor.dtype().size() / 4);
+        ensure!(words == other && words > 0);
+        let (kernel, arguments) = (
+            self.kernels.load_function(name)?,
+            [tensors[0].address(), tensors[1].address(), words as u64, last],
+        );
+        let mut launch = self.stream.launch_builder(&kernel);
+        arguments.iter().for_each(|argument| _ = launch.arg(argument));
+        // SAFETY: both kernels take these four integers, and stay within `words` of each tensor,
+        // whose memory this stream orders.
+        unsafe { launch.launch(shape(words.try_into()?))? };
+        Ok(())
+    }
+
+    /// Copies after about a tenth of a second.
+    fn late_copy(&self, to: &mut Tensor, from: &Tensor) -> Result<()> {
+        let one_thread =
+            |_| LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 };
+        self.launch("late_copy", [to, from], 200_000_000, one_thread)
+    }
+
+    /// Changes `flag`, a single f32, from 0 if the tensors' bits differ.
+    fn compare(&self, tensors: [&Tensor; 2], flag: &mut Tensor) -> Result<()> {
+        self.launch("compare", tensors, flag.address(), LaunchConfig::for_num_elems)
+    }
+}
+
+fn callers_stream(backend: Backend) -> Result<()> {
+    let (gpu, problem) = (Gpu::new(backend)?, Problem::causal(&[300, 41], Heads::new(4, 2, 64))?);
+    let (plan, mut operands) = gpu.prepare(&problem)?;
+    let synchronous = compute(&gpu.attention, &plan, &problem.operands)?;
+
+    let zeros = Tensor::zeros(gpu.attention.group().device(), DType::Bf16, operands.q.shape())?;
+    let q = std::mem::replace(&mut operands.q, zeros);
+    gpu.late_copy(&mut operands.q, &q)?;
+    let (saved, gradients) = both_passes(&gpu.attention, &plan, &operands)?;
+    same_bits(&synchronous, &download(&saved, gradients.as_ref(), widened)?)
+}
+
+/// Each replay reads a new q, so stale results and stale counters both show.
+fn graph_capture(backend: Backend) -> Result<()> {
+    for lengths in [[300, 41], [LONG, 41]] {
+        let (gpu, mut problem) =
+            (Gpu::new(backend)?, Problem::causal(&lengths, Heads::new(2, 1, 128))?.with_sinks());
+        let (attention, (plan, mut operands)) = (&gpu.attention, gpu.prepare(&problem)?);
+        let (mut saved, gradients) = both_passes(attention, &plan, &operands)?;
+        let mut gradients = gradients.context("no d_out")?;
+
+        gpu.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        let views = Saved { out: saved.out.view_mut(), lse: saved.lse.view_mut() };
+        attention.forward_into(&plan, &operands.inputs(), views)?;
+        let Gradients { q, k, v, sinks } = &mut gradients;
+        let sinks = sinks.as_mut().map(Tensor::view_mut);
+        let views = Gradients { q: q.view_mut(), k: k.view_mut(), v: v.view_mut(), sinks };
+        let upstream = operands.upstream().context("no d_out")?;
+        attention.backward_into(&plan, &operands.inputs(), &saved, upstream, views)?;
+        let graph = gpu.stream.end_capture(CUgraphInstantiate_flags(0))?.context("no graph")?;
+
+        for seed in 0..3 {
+            problem.operands.q =
+                Array::random(problem.operands.q.shape, DType::Bf16, &mut seeded(seed));
+            gpu.late_copy(
+                &mut operands.q,
+                &problem.operands.q.upload(attention.group().device())?,
+            )?;
+            graph.launch()?;
+            let replayed = download(&saved, Some(&gradients), widened)?;
+            same_bits(&replayed, &compute(attention, &plan, &problem.operands)?)?;
+        }
+    }
+    Ok(())
+}
+
+fn thousand_repeats(backend: Backend, name: &str) -> Result<()> {
+    let workloads: Workloads = serde_json::from_str(include_str!("../../benches/workloads.json"))?;
+    let workload = workloads
+        .kernel
+        .iter()
+        .find(|workload| workload.name == name)
+        .context("no such workload")?;
+    let heads = Heads::new(workload.heads, workload.kv_heads, workload.head_dim);
+    let problem =
+        Problem { config: workload.config(), ..Problem::random(workload.documents()?, heads, 1) };
+    let gpu = Gpu::new(backend)?;
+    let (plan, operands) = gpu.prepare(&problem)?;
+    let run = || -> Result<[Tensor; 5]> {
+        let (Saved { out, lse }, gradients) = both_passes(&gpu.attention, &plan, &operands)?;
+        let Gradients { q, k, v, .. } = gradients.context("no d_out")?;
+        Ok([out, lse, q, k, v])
+    };
+
+    let (first, mut flag) =
+        (run()?, Tensor::zeros(gpu.attention.group().device(), DType::F32, [1])?);
+    let is_raised = |flag: &Tensor| anyhow::Ok(flag.to_f32()?[0].to_bits() != 0);
+    for repeat in 1..1000 {
+        for (first, again) in first.iter().zip(&run()?) {
+            gpu.compare([first, again], &mut flag)?;
+        }
+        ensure!(!is_raised(&flag)?, "repeat {repeat} differs");
+    }
+    gpu.compare([&first[3], &first[4]], &mut flag)?;
+    ensure!(is_raised(&flag)?, "the comparison cannot tell dK from dV");
+    Ok(())
+}
+
+/// 600,000 tokens of 32 heads of 128, as copies of one small pack. The first and last are checked.
+fn elements_past_2_31(backend: Backend) -> Result<()> {
+    const COPIES: usize = 1000;
+    const LENGTHS: [usize; 2] = [450, 150];
+    let pack = Problem::causal(&LENGTHS, Heads::new(32, 8, 128))?;
+    let attention = solo(backend)?;
+    let operands = pack.operands.try_map(|array| {
+        let (values, [rows, heads, dim]) = (array.values.iter().copied(), array.shape);
+        let values = Vec::from_iter(values.map(bf16::from_f32)).repeat(COPIES);
+        Tensor::from_slice(attention.group().device(), &values, [COPIES * rows, heads, dim])
+    })?;
+    let plan = attention.plan(&Documents::from_lengths(&LENGTHS.repeat(COPIES))?, &pack.config)?;
+    let (saved, gradients) = both_passes(&attention, &plan, &operands)?;
+
+    let expected = Expected::new(&pack)?;
+    for copy in [0, COPIES - 1] {
+        let results: Results = download(&saved, gradients.as_ref(), |tensor| {
+            if tensor.dtype() == DType::F32 {
+                let lse = widened(tensor)?;
+                return Ok(Vec::from_iter(
+                    lse.chunks(pack.documents.rows()).skip(copy).step_by(COPIES),
+                )
+                .concat());
+            }
+            let values: Vec<bf16> = tensor.to_vec()?;
+            let length = values.len() / COPIES;
+            Ok(values[copy * length..][..length].iter().map(|value| value.to_f64()).collect())
+        })?;
+        expected.check(&results).with_context(|| format!("copy {copy}"))?;
+    }
+    Ok(())
+}
