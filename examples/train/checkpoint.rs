@@ -9,9 +9,12 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
 use tokenizers::Tokenizer;
 
 use crate::model::Architecture;
+
+const DOWNLOADS: &str = "target/models";
 
 pub struct Checkpoint {
     pub architecture: Architecture,
@@ -70,13 +73,28 @@ fn find(model: &str, file: &str) -> Result<PathBuf> {
     let is_hub_name = model.split_once('/').is_some_and(|(owner, name)| {
         !owner.is_empty() && !name.contains('/') && !Path::new(owner).exists()
     });
-    if is_hub_name {
-        let hub = hf_hub::api::sync::ApiBuilder::from_env().build()?;
-        return hub.model(model.into()).get(file).map_err(|error| anyhow!("{error}"));
+    ensure!(Path::new(file).file_name() == Some(file.as_ref()), "{file} is no plain file name");
+    let folder = Path::new(if is_hub_name { DOWNLOADS } else { "" }).join(model);
+    let path = folder.join(file);
+    if is_hub_name && !path.exists() {
+        download(model, file, &folder)?.persist(&path)?;
     }
-    let path = Path::new(model).join(file);
     ensure!(path.is_file(), "there is no file {}", path.display());
     Ok(path)
+}
+
+fn download(model: &str, file: &str, folder: &Path) -> Result<NamedTempFile> {
+    let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+    let mut request = ureq::get(&format!("{hub}/{model}/resolve/main/{file}"));
+    if let Ok(token) = std::env::var("HF_TOKEN") {
+        request = request.set("Authorization", &format!("Bearer {token}"));
+    }
+    let mut body = request.call().map_err(|error| anyhow!("{error}"))?.into_reader();
+    eprintln!("downloading {file} to {}", folder.display());
+    std::fs::create_dir_all(folder)?;
+    let mut partial = NamedTempFile::new_in(folder)?;
+    std::io::copy(&mut body, &mut partial)?;
+    Ok(partial)
 }
 
 fn weight_files(model: &str) -> Result<Vec<PathBuf>> {

@@ -39,7 +39,7 @@ enum Task {
 struct Options {
     #[arg(long, value_enum, default_value_t = Task::Sft)]
     task: Task,
-    /// A folder, or the name of a model on the Hugging Face hub.
+    /// A folder, or the name of a model on the Hugging Face hub, which goes to target/models.
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// Trains a small random model on bytes instead, with no download.
@@ -74,7 +74,7 @@ struct Options {
     /// The most tokens in a micro-batch.
     #[arg(long, default_value_t = 4096)]
     token_budget: usize,
-    /// AdamW's [default: 2e-5, or 3e-3 with --tiny].
+    /// AdamW's [default: 2e-5, or 3e-3 with --tiny; a tenth of that for DPO and GRPO].
     #[arg(long)]
     learning_rate: Option<f64>,
     /// Seeds the order of paragraphs, and the tiny model.
@@ -104,7 +104,8 @@ impl Options {
     }
 
     fn learning_rate(&self) -> f64 {
-        self.learning_rate.unwrap_or(if self.tiny { 3e-3 } else { 2e-5 })
+        let for_sft = if self.tiny { 3e-3 } else { 2e-5 };
+        self.learning_rate.unwrap_or(if self.task == Task::Sft { for_sft } else { for_sft / 10.0 })
     }
 }
 
