@@ -1,17 +1,36 @@
 //! The CUDA back end: launch code over a driver that is either real or emulated.
 
+mod attention;
 pub(crate) mod driver;
 #[cfg(feature = "emulator")]
 pub(crate) mod emulated;
+mod family;
+mod gpu;
+mod params;
 pub(crate) mod real;
+mod scratch;
+mod sm90;
+mod small;
+mod tiles;
 
 use std::sync::Arc;
 
+use driver::Driver;
 pub use driver::Family;
+use family::KernelSet;
+use gpu::Gpu;
 
 use super::Device;
-use crate::Result;
+use crate::{Error, Result};
 
-pub(super) fn open(_driver: Arc<dyn driver::Driver>, _family: Option<Family>) -> Result<Device> {
-    Err(crate::Error::Unavailable("kernels".into()))
+/// Runs `family`, or else the best one that the GPU and this build have.
+pub(super) fn open(driver: Arc<dyn Driver>, family: Option<Family>) -> Result<Device> {
+    let is_hopper = driver.properties().compute_capability == (9, 0);
+    let family = family.unwrap_or(if is_hopper { Family::Sm90 } else { Family::Sm80 });
+    driver.check_family(family)?;
+    let kernels: &dyn KernelSet = match family {
+        Family::Sm80 => return Err(Error::Unavailable("the sm_80 kernels".into())),
+        Family::Sm90 => &sm90::Sm90,
+    };
+    Ok(Device { runtime: driver.clone(), kernels: Arc::new(Gpu::new(driver, family, kernels)) })
 }

@@ -1,0 +1,171 @@
+// From the product of queries and keys to probabilities, and back to its gradient.
+//
+// Softcap, ALiBi and dropout exist in the general variant alone, each behind a uniform branch.
+#pragma once
+
+#include "common/dropout.cuh"
+#include "common/softmax.cuh"
+#include "common/work.cuh"
+
+enum class Variant { Plain, General };
+enum class Rows { Queries, Keys };
+
+// One value for each row, or for each column, of an accumulator of N registers.
+template <bool OF_ROWS, int N, class T>
+struct AlongAxis {
+  // Lanes share out the columns.
+  static constexpr int COUNT = OF_ROWS ? 2 : (2 * N + 31) / 32;
+  T values[COUNT];
+
+  template <class ValueAt>
+  DEVICE AlongAxis(int row, ValueAt value_at) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) values[i] = value_at(OF_ROWS ? row + 8 * i : 32 * i + lane());
+  }
+
+  DEVICE T operator[](int i) const {
+    if constexpr (OF_ROWS) {
+      return values[half_of(i)];
+    } else {
+      return __shfl_sync(ALL_LANES, values[i / 16], column_of(i % 16));
+    }
+  }
+};
+
+// One query tile against some consecutive keys.
+template <Variant VARIANT, Rows ROWS>
+struct ScoreTile {
+  static constexpr bool GENERAL = VARIANT == Variant::General;
+
+  const AttentionParams& params;
+  QueryTile tile;
+  int first_key;
+  int row;               // The thread's upper row, in the query tile or from the first key.
+  int first_column = 0;  // Where rows are keys, the query tile's row in column 0.
+
+  // The forward pass. `hide()` masks `scores`. Dropout's gain is left to the caller's epilogue.
+  template <int N, class Softmax, class Hide>
+  DEVICE void weights(float (&scores)[N], Softmax& softmax, Hide hide) const {
+    const float scale = bias(scores, cap(scores));
+    hide();
+    softmax.step(scores, scale);
+    if (drops()) drop(scores, kept<N>());
+  }
+
+  // The same weights, normalised, for dV alone.
+  template <int N, class Hide, class Statistics>
+  DEVICE void probabilities(float (&scores)[N], Hide hide, bool extreme,
+                            Statistics statistics) const {
+    const float scale = bias(scores, cap(scores));
+    hide();
+    recompute_probabilities(scores, scale, extreme, statistics);
+    if (drops()) drop(scores, kept<N>());
+  }
+
+  // Turns `scores` into probabilities, and `gradients` from dO V^T into those of the scaled scores.
+  // It touches `gradients` only after `await_gradients()`.
+  template <int N, class Hide, class Statistics, class Await>
+  DEVICE void gradients(float (&scores)[N], float (&gradients)[N], Hide hide, bool extreme,
+                        Statistics statistics, Await await_gradients) const {
+    if constexpr (!GENERAL) {
+      probabilities(scores, hide, extreme, statistics);
+      await_gradients();
+#pragma unroll
+      for (int i = 0; i < N; ++i) gradients[i] = scores[i] * (gradients[i] - statistics(i).y);
+    } else {
+      // The cap's derivative is taken while `scores` still holds the tanh.
+      float scale = cap(scores);
+      const u64 keep = drops() ? kept<N>() : 0;
+      await_gradients();
+      if (drops()) {
+        drop(gradients, keep);
+        scale_rows(gradients, gain(params), gain(params));
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) gradients[i] -= statistics(i).y;
+      if (caps()) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) gradients[i] *= fmaf(-scores[i], scores[i], 1);
+      }
+      scale = bias(scores, scale);
+      hide();
+      recompute_probabilities(scores, scale, extreme, statistics);
+#pragma unroll
+      for (int i = 0; i < N; ++i) gradients[i] *= scores[i];
+      if (drops()) drop(scores, keep);
+    }
+  }
+
+  // What out and dV are multiplied by at the end.
+  static DEVICE float gain(const AttentionParams& params) {
+    return GENERAL ? params.scoring.dropout_gain : 1;
+  }
+
+ private:
+  template <int N, class T>
+  using ForQueries = AlongAxis<ROWS == Rows::Queries, N, T>;
+  template <int N, class T>
+  using ForKeys = AlongAxis<ROWS == Rows::Keys, N, T>;
+
+  DEVICE bool caps() const { return GENERAL && params.scoring.softcap != 0; }
+  DEVICE bool drops() const { return GENERAL && params.scoring.dropout_threshold != 0; }
+
+  // Rows and columns that are not real borrow a real one's identity.
+  DEVICE Query query(int index) const {
+    const Query found = tile.query(params.packing, params.queries, first_column + index);
+    return found.real ? found : Query{0, 0, false};
+  }
+  DEVICE Token query_token(int index) const {
+    return load_global(params.scoring.query_tokens + query(index).token);
+  }
+  DEVICE Token key_token(int index) const {
+    return load_global(params.scoring.key_tokens + min(first_key + index, params.keys - 1));
+  }
+
+  // This and `bias` return what the scores have yet to be multiplied by.
+  template <int N>
+  DEVICE float cap(float (&scores)[N]) const {
+    if (!caps()) return params.scoring.scale;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = tanh_approx(scores[i] * params.scoring.scale_over_softcap);
+    }
+    return params.scoring.softcap;
+  }
+
+  template <int N>
+  DEVICE float bias(float (&scores)[N], float scale) const {
+    if (!GENERAL || !params.scoring.slopes) return scale;
+    const ForQueries<N, float> slopes(
+        row, [&](int index) { return load_global(params.scoring.slopes + query(index).head); });
+    const ForQueries<N, int> queries(row, [&](int index) { return query_token(index).position; });
+    const ForKeys<N, int> keys(row, [&](int index) { return key_token(index).position; });
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = fmaf(-slopes[i], fabsf(float(queries[i] - keys[i])), scores[i] * scale);
+    }
+    return 1;
+  }
+
+  // A flag for each register.
+  template <int N>
+  DEVICE u64 kept() const {
+    static_assert(N <= 64);
+    const Scoring& scoring = params.scoring;
+    const ForQueries<N, u32> queries(row, [&](int index) {
+      return query_code(scoring, query(index).head, query_token(index).index);
+    });
+    const ForKeys<N, u32> keys(
+        row, [&](int index) { return key_code(scoring, key_token(index).index); });
+    u64 flags = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) flags |= u64(keeps(scoring, queries[i], keys[i])) << i;
+    return flags;
+  }
+
+  template <int N>
+  static DEVICE void drop(float (&values)[N], u64 kept) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = kept >> i & 1 ? values[i] : 0;
+  }
+};

@@ -1,0 +1,126 @@
+// Online softmax, and the probabilities that the backward pass recomputes from LSE.
+//
+// An exponent is normally one fused `score * factor - offset`. The product in it is exact and the
+// offset is rounded, so at the maximum it leaves a residue of about one unit in the offset's last
+// place, which overflows once scores are huge. Rows with an extreme offset therefore round their
+// scores first, in the steps that made the offset: by the scale, and then to base 2.
+#pragma once
+
+#include "common/fragment.cuh"
+
+constexpr float LOG2_E = 1.44269504089f;
+constexpr float LN_2 = 0.69314718056f;
+
+DEVICE float to_base_2(float natural) { return __fmul_rn(natural, LOG2_E); }
+
+DEVICE bool is_extreme(float offset) { return fabsf(offset) > 1024; }
+
+// Subtracting this instead of -inf keeps a row that sees nothing at 0 and not NaN.
+DEVICE float zero_if_empty(float maximum) { return maximum == -INFINITY ? 0 : maximum; }
+
+// How two partial results of a row combine.
+struct Blend {
+  float lse, first, second;
+};
+
+// The first is an unnormalised sum of weight `mass * exp(offset)`. The second is normalised.
+DEVICE Blend blend(float offset, float mass, float second_lse) {
+  const float top = zero_if_empty(fmaxf(offset, second_lse));
+  const float first = ex2((offset - top) * LOG2_E), second = ex2((second_lse - top) * LOG2_E);
+  const float total = fmaf(mass, first, second);
+  const float inverse = total == 0 ? 0 : rcp(total);
+  return {fmaf(lg2(total), LN_2, top), first * inverse, second * inverse};
+}
+
+// With LAZY a row keeps its offset until its maximum has outgrown it by a factor of 2^8, which f16
+// still holds, so that most steps need not rescale the output.
+template <bool LAZY>
+struct Softmax {
+  float offset[2] = {-INFINITY, -INFINITY};  // Scaled, in natural units.
+  float mass[2] = {0, 0};                    // This thread's share.
+  float shrink[2];                           // What the last step did to earlier weights.
+
+  // Turns scores, yet to be multiplied by `scale`, into weights.
+  template <int N>
+  DEVICE void step(float (&scores)[N], float scale) {
+    float subtrahend[2], factor[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = fmaxf(scores[2 * half], scores[2 * half + 1]);
+#pragma unroll
+      for (int i = 4; i < N; ++i) top = half_of(i) == half ? fmaxf(top, scores[i]) : top;
+      top = __fmul_rn(quad_max(top), scale);
+      const float before = offset[half];
+      offset[half] = LAZY ? (top > before + 8 * LN_2 ? top : before) : fmaxf(top, before);
+      subtrahend[half] = to_base_2(zero_if_empty(offset[half]));
+      shrink[half] = ex2(to_base_2(before) - subtrahend[half]);
+      mass[half] *= shrink[half];
+      factor[half] = scale * LOG2_E;
+    }
+    // The vote only spares the work. Each row decides alone, as spare rows hold stale data.
+    if (__any_sync(ALL_LANES, is_extreme(subtrahend[0]) || is_extreme(subtrahend[1]))) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (is_extreme(subtrahend[half_of(i)])) {
+          scores[i] = to_base_2(__fmul_rn(scores[i], scale));
+          factor[half_of(i)] = 1;
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = ex2(fmaf(scores[i], factor[half_of(i)], -subtrahend[half_of(i)]));
+      mass[half_of(i)] += scores[i];
+    }
+  }
+
+  // Brings what was summed before the last step to that step's offset.
+  template <int N>
+  DEVICE void rescale(float (&out)[N]) const {
+    if (!LAZY || __any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1)) {
+      scale_rows(out, shrink[0], shrink[1]);
+    }
+  }
+
+  // `other_lse` is that of earlier blocks of keys, a sink, or -inf.
+  DEVICE Blend finish(int half, float other_lse) const {
+    return blend(offset[half], quad_sum(mass[half]), other_lse);
+  }
+};
+
+// Where TileStatistics has a row. When rows become columns of an accumulator, a thread finds the
+// four that it holds of every sixteen side by side.
+DEVICE constexpr int place_of_row(int row) {
+  return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+}
+
+// LSE and delta of one row, from global memory.
+DEVICE float2 row_statistics(const TileStatistics* tile, int row) {
+  return {load_global(tile->lse + place_of_row(row)), load_global(tile->delta + place_of_row(row))};
+}
+
+// LSE and delta of register i's column, from a TileStatistics in shared memory.
+DEVICE float2 column_statistics(u32 tile, int i) {
+  const auto read = [&](u32 array) {
+    const auto four = load_shared<float4>(array + 4 * (i / 8 * 16 + threadIdx.x % 4 * 4));
+    return i / 4 % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x);
+  };
+  return {read(tile + offsetof(TileStatistics, lse)), read(tile + offsetof(TileStatistics, delta))};
+}
+
+// Turns scores into probabilities. `statistics(i)` gives register i's LSE and delta.
+template <int N, class Statistics>
+DEVICE void recompute_probabilities(float (&scores)[N], float scale, bool extreme,
+                                    Statistics statistics) {
+  float factor = scale * LOG2_E;
+  if (extreme) {
+    // The bound holds even if this pass's product rounded otherwise than the forward pass's.
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = fminf(to_base_2(__fmul_rn(scores[i], scale)), statistics(i).x);
+    }
+    factor = 1;
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) scores[i] = ex2(fmaf(scores[i], factor, -statistics(i).x));
+}

@@ -1,0 +1,111 @@
+// 16-bit tiles in shared memory, and a warpgroup's products of them.
+#pragma once
+
+#include "common/fragment.cuh"
+
+// A tile is a row of panels. A panel has 64 columns, swizzled as TMA and wgmma expect.
+template <int ROWS, int COLUMNS>
+struct Tile {
+  static_assert(ROWS % 16 == 0 && COLUMNS % 64 == 0);
+  static constexpr int PANELS = COLUMNS / 64;
+  static constexpr u32 ROW_BYTES = 128, PANEL_BYTES = ROWS * ROW_BYTES;
+  static constexpr u32 BYTES = PANELS * PANEL_BYTES;
+
+  u32 address;
+
+  // `row` is a multiple of 8.
+  DEVICE Tile from_row(int row) const { return {address + row * ROW_BYTES}; }
+  DEVICE Tile<ROWS, 64> panel(int index) const { return {address + index * PANEL_BYTES}; }
+
+  // The same tile. A loop that calls this derives its descriptors anew, which takes only uniform
+  // instructions. Computed once before the loop they would fill dozens of registers.
+  DEVICE Tile afresh() const {
+    u32 hidden[] = {address};
+    pin(hidden);
+    return {hidden[0]};
+  }
+
+  // The operand for the `step`-th 16 terms of a product that sums over columns, or over rows.
+  DEVICE u64 columns(int step) const { return operand(step / 4 * PANEL_BYTES + step % 4 * 32, 16); }
+  DEVICE u64 rows(int step) const { return operand(step * 16 * ROW_BYTES, PANEL_BYTES); }
+
+  // The start never carries into the descriptor's upper half, which thus stays a constant.
+  DEVICE u64 operand(u32 offset, u32 leading_bytes) const {
+    const u64 first = descriptor(address, leading_bytes, 8 * ROW_BYTES, Swizzle::Bytes128);
+    return first >> 32 << 32 | (u32(first) + (offset >> 4));
+  }
+
+  // One thread copies as many heads and tokens as the map's box has.
+  DEVICE void load(const TensorMap& map, int head, int token, u32 barrier) const {
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) tma_load(panel(i).address, map, 64 * i, head, token, barrier);
+  }
+  DEVICE void store(const TensorMap& map, int head, int token) const {
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) tma_store(map, 64 * i, head, token, panel(i).address);
+  }
+  static DEVICE void prefetch(const TensorMap& map, int head, int token) {
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) tma_prefetch(map, 64 * i, head, token);
+  }
+
+  // A warpgroup writes the first 64 rows, each warp its own 16.
+  template <int PAIRS>
+  DEVICE void write(const u32 (&operand)[PAIRS]) const {
+    static_assert(4 * PAIRS <= COLUMNS);
+    const u32 row = threadIdx.x % 128 / 32 * 16 + lane() % 16;
+#pragma unroll
+    for (int step = 0; step < PAIRS / 4; ++step) {
+      const u32 chunk = (step % 4 * 2 + lane() / 16) ^ (row % 8);
+      stmatrix(panel(step / 4).address + row * ROW_BYTES + chunk * 16, operand + 4 * step);
+    }
+  }
+  template <class Element, int N>
+  DEVICE void write(const float (&values)[N]) const {
+    u32 operand[N / 2];
+    to_operand<Element>(operand, values);
+    write(operand);
+  }
+};
+
+// Starts `d = a b^T`, for the first 64 rows of `a` and the first 2 N of `b`.
+template <class Element, int N, int A_ROWS, int B_ROWS, int COLUMNS>
+DEVICE void start_dots(float (&d)[N], Tile<A_ROWS, COLUMNS> a, Tile<B_ROWS, COLUMNS> b) {
+  static_assert(2 * N <= B_ROWS);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < COLUMNS / 16; ++step) {
+    wgmma<Element, Major::K, Major::K>(d, a.columns(step), b.columns(step), step > 0);
+  }
+  wgmma_commit();
+}
+
+// Starts `d += a b`.
+template <class Element, int ROWS, int COLUMNS>
+DEVICE void start_sum(float (&d)[COLUMNS / 2], u32 (&a)[ROWS / 4], Tile<ROWS, COLUMNS> b) {
+  pin(d), pin(a);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < ROWS / 16; ++step) {
+    wgmma<Element, Major::MN>(d, a + 4 * step, b.rows(step), true);
+  }
+  wgmma_commit();
+}
+
+// Starts `d = a^T b`.
+template <class Element, int ROWS>
+DEVICE void start_transposed(float (&d)[32], Tile<ROWS, 64> a, Tile<ROWS, 64> b) {
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < ROWS / 16; ++step) {
+    wgmma<Element, Major::MN, Major::MN>(d, a.rows(step), b.rows(step), step > 0);
+  }
+  wgmma_commit();
+}
+
+// Waits for all but the last PENDING products, which frees `registers` for other use.
+template <int PENDING, class... Registers>
+DEVICE void await_products(Registers&... registers) {
+  wgmma_wait<PENDING>();
+  (pin(registers), ...);
+}

@@ -1,0 +1,191 @@
+//! A GPU with one family of kernels: what it accepts, and how its kernels are found and launched.
+
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::Pod;
+
+use super::attention::Attention;
+use super::driver::{Driver, Family, Kernel, Properties};
+use super::family::{Call, Instance, KernelSet, NATIVE_DIMS};
+use super::params::{AttentionParams, TYPE_BF16, TYPE_F16, TYPE_F32, Tensor};
+use super::small::{self, SmallKernel};
+use crate::device::kernels::{DeltaSource, Kernels, Partial, Prepared, Problem, RowCopy};
+use crate::device::raw::Raw;
+use crate::device::runtime::Stream;
+use crate::{DType, Error, Result};
+
+/// What copies to and from shared memory need of addresses and strides, in bytes.
+pub(super) const VECTOR_BYTES: usize = 16;
+/// A tensor map's strides stay below this.
+const STRIDE_BYTES_LIMIT: usize = 1 << 40;
+
+#[derive(Clone)]
+pub(super) struct Gpu {
+    pub driver: Arc<dyn Driver>,
+    pub properties: Properties,
+    pub kernels: &'static dyn KernelSet,
+    family: Family,
+    /// Spares each launch a search by name: attention kernels, then small ones.
+    loaded: Arc<[OnceLock<Kernel>]>,
+}
+
+impl Gpu {
+    pub fn new(driver: Arc<dyn Driver>, family: Family, kernels: &'static dyn KernelSet) -> Self {
+        let loaded = (0..Instance::COUNT + SmallKernel::COUNT).map(|_| OnceLock::new()).collect();
+        Self { properties: driver.properties(), driver, kernels, family, loaded }
+    }
+
+    fn kernel(&self, index: usize, name: impl Fn() -> String, shared: usize) -> Result<Kernel> {
+        if let Some(&kernel) = self.loaded[index].get() {
+            return Ok(kernel);
+        }
+        let kernel = self.driver.kernel(self.family, &name(), shared)?;
+        Ok(*self.loaded[index].get_or_init(|| kernel))
+    }
+
+    /// # Safety
+    /// `params` is the struct that `kernel` takes, and describes valid memory.
+    pub unsafe fn launch_small(
+        &self,
+        stream: Stream,
+        kernel: SmallKernel,
+        blocks: usize,
+        params: &impl Pod,
+    ) -> Result<()> {
+        let (name, threads, shared_memory) = kernel.description();
+        let found =
+            self.kernel(Instance::COUNT + kernel as usize, || name.into(), shared_memory)?;
+        // SAFETY: the caller's.
+        unsafe { self.driver.launch(stream, found, blocks, threads, bytemuck::bytes_of(params)) }
+    }
+
+    /// # Safety
+    /// As for [`KernelSet::launch`].
+    pub unsafe fn launch_attention(
+        &self,
+        stream: Stream,
+        instance: Instance,
+        kv_heads: usize,
+        spare_multiprocessors: usize,
+        params: &AttentionParams,
+    ) -> Result<()> {
+        let items: usize = params.work.waves.iter().map(|wave| wave.items as usize).sum();
+        if items == 0 {
+            return Ok(());
+        }
+        let resources = self.kernels.resources(instance);
+        let name = || instance.name(self.kernels.prefix());
+        let kernel = self.kernel(instance.index(), name, resources.shared_memory)?;
+        let multiprocessors = self.properties.multiprocessors.saturating_sub(spare_multiprocessors);
+        let resident = multiprocessors.max(1).saturating_mul(resources.blocks_per_multiprocessor);
+        let blocks = resident.min(items * params.work.heads as usize);
+        let threads = resources.threads;
+        let call = Call { stream, instance, kernel, blocks, threads, kv_heads, params };
+        // SAFETY: the caller's.
+        unsafe { self.kernels.launch(&*self.driver, &call) }
+    }
+}
+
+/// The first entry of [`NATIVE_DIMS`] that holds these dims.
+pub(super) fn size_for(qk_dim: usize, v_dim: usize) -> Result<usize> {
+    let whole_vectors = qk_dim.is_multiple_of(8) && v_dim.is_multiple_of(8);
+    let size = NATIVE_DIMS.iter().position(|&[qk, v]| qk_dim <= qk && v_dim <= v);
+    size.filter(|_| whole_vectors).ok_or_else(|| {
+        Error::Unsupported(format!(
+            "head dims {qk_dim} (QK) and {v_dim} (V): on a GPU each must be a multiple of 8, up to 256"
+        ))
+    })
+}
+
+impl From<Raw> for Tensor {
+    fn from(raw: Raw) -> Self {
+        // An axis of one entry may have any stride, but a tensor map checks it all the same.
+        let bytes = |stride: usize, entries: usize| {
+            let row = (raw.dim * raw.dtype.size()).next_multiple_of(VECTOR_BYTES);
+            (if entries > 1 { stride * raw.dtype.size() } else { row }) as u64
+        };
+        Self {
+            address: raw.address,
+            row_bytes: bytes(raw.row_stride, raw.rows),
+            head_bytes: bytes(raw.head_stride, raw.heads),
+            dim: raw.dim as u32,
+            element_type: match raw.dtype {
+                DType::Bf16 => TYPE_BF16,
+                DType::F16 => TYPE_F16,
+                DType::F32 => TYPE_F32,
+            },
+        }
+    }
+}
+
+impl Kernels for Gpu {
+    fn check_dims(&self, qk_dim: usize, v_dim: usize) -> Result<()> {
+        size_for(qk_dim, v_dim).map(drop)
+    }
+
+    fn check_operand(&self, name: &'static str, tensor: &Raw) -> Result<()> {
+        if tensor.dtype == DType::F32 {
+            return Err(Error::tensor(name, "type f32", "bf16 or f16 on a GPU"));
+        }
+        if tensor.is_empty() {
+            return Ok(());
+        }
+        if !tensor.address.is_multiple_of(VECTOR_BYTES as u64) {
+            let found = format!("address {:#x}", tensor.address);
+            return Err(Error::tensor(name, found, "a multiple of 16 bytes on a GPU"));
+        }
+        let axes =
+            [("token", tensor.row_stride, tensor.rows), ("head", tensor.head_stride, tensor.heads)];
+        for (axis, stride, entries) in axes {
+            let bytes = stride.saturating_mul(tensor.dtype.size());
+            let fits = (1..STRIDE_BYTES_LIMIT).contains(&bytes);
+            if entries > 1 && !(fits && bytes.is_multiple_of(VECTOR_BYTES)) {
+                let expected = "a positive multiple of 8 elements, below 2^39, on a GPU";
+                return Err(Error::tensor(name, format!("a {axis} stride of {stride}"), expected));
+            }
+        }
+        Ok(())
+    }
+
+    fn prepare(&self, problem: Problem) -> Result<Box<dyn Prepared>> {
+        Ok(Box::new(Attention::new(self.clone(), &problem)?))
+    }
+
+    unsafe fn copy_rows(&self, stream: Stream, copy: &RowCopy) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { small::copy_rows(self, stream, copy) }
+    }
+
+    unsafe fn fill(&self, stream: Stream, tensor: Raw, value: f32) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { small::fill(self, stream, tensor, value) }
+    }
+
+    unsafe fn deltas(
+        &self,
+        stream: Stream,
+        from: DeltaSource,
+        d_out: Raw,
+        delta: Raw,
+    ) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { small::deltas(self, stream, from, d_out, delta) }
+    }
+
+    unsafe fn sink_gradient(
+        &self,
+        stream: Stream,
+        sinks: u64,
+        lse: Raw,
+        delta: Raw,
+        d_sinks: u64,
+    ) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { small::sink_gradient(self, stream, sinks, lse, delta, d_sinks) }
+    }
+
+    unsafe fn merge(&self, stream: Stream, parts: [Partial; 2], merged: Partial) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { small::merge(self, stream, parts, merged) }
+    }
+}

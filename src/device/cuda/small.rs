@@ -1,0 +1,165 @@
+//! Launches the kernels of `cuda/common`, which both families share.
+//!
+//! # Safety
+//! That of [`Kernels`](crate::device::kernels::Kernels), for each function here.
+
+use bytemuck::Zeroable;
+
+use super::gpu::{Gpu, VECTOR_BYTES};
+use super::params::{
+    self, CopyParams, DeltaParams, Extent, FillParams, MergeParams, Packing, SINK_GRADIENT_THREADS,
+    SMALL_KERNEL_THREADS, SinkParams, StatisticsParams, TILE_ROWS, Tensor,
+};
+use crate::Result;
+use crate::device::kernels::{Backward, DeltaSource, Partial, RowCopy, Selection};
+use crate::device::raw::Raw;
+use crate::device::runtime::Stream;
+
+#[derive(Clone, Copy)]
+pub(super) enum SmallKernel {
+    Copy,
+    Fill,
+    Merge,
+    Deltas,
+    Statistics,
+    SinkGradient,
+}
+
+impl SmallKernel {
+    pub const COUNT: usize = Self::SinkGradient as usize + 1;
+
+    /// The name, and a block's threads and shared memory.
+    pub fn description(self) -> (&'static str, usize, usize) {
+        let usual = |name| (name, SMALL_KERNEL_THREADS as usize, 0);
+        match self {
+            Self::Copy => usual("copy_rows"),
+            Self::Fill => usual("fill_rows"),
+            Self::Merge => usual("merge_rows"),
+            Self::Deltas => usual("deltas"),
+            Self::Statistics => usual("tile_statistics"),
+            Self::SinkGradient => {
+                let threads = SINK_GRADIENT_THREADS as usize;
+                ("sink_gradient", threads, threads / 32 * size_of::<f32>())
+            }
+        }
+    }
+}
+
+/// `rows` rows of the heads of `tensors`, which agree in heads and dim.
+fn extent(rows: usize, tensors: &[Raw]) -> Extent {
+    let takes_vectors = |&raw: &Raw| {
+        let Tensor { address, row_bytes, head_bytes, dim, .. } = raw.into();
+        dim.is_multiple_of(8)
+            && (address | row_bytes | head_bytes).is_multiple_of(VECTOR_BYTES as u64)
+    };
+    let width = if tensors.iter().all(takes_vectors) { 8 } else { 1 };
+    Extent { rows: rows as u64, heads: tensors[0].heads as u32, width }
+}
+
+/// A thread for each `extent.width` elements, or as many as keep every multiprocessor busy.
+fn blocks_for(gpu: &Gpu, extent: Extent, dim: usize) -> usize {
+    let threads = extent.rows as usize * extent.heads as usize * dim / extent.width as usize;
+    threads.div_ceil(SMALL_KERNEL_THREADS as usize).clamp(1, 64 * gpu.properties.multiprocessors)
+}
+
+impl From<Selection> for params::Selection {
+    fn from(selection: Selection) -> Self {
+        let (runs, count) = selection.runs.unwrap_or_default();
+        Self { tensor: selection.tensor.into(), runs, run_count: count as u64 }
+    }
+}
+
+pub(super) unsafe fn copy_rows(gpu: &Gpu, stream: Stream, copy: &RowCopy) -> Result<()> {
+    let extent = extent(copy.rows, &[copy.from.tensor, copy.to.tensor]);
+    let (from, to, add) = (copy.from.into(), copy.to.into(), copy.add.into());
+    let params = CopyParams { from, to, extent, add, ..Zeroable::zeroed() };
+    let blocks = blocks_for(gpu, extent, copy.to.tensor.dim);
+    // SAFETY: the caller's, and this is the kernel's struct.
+    unsafe { gpu.launch_small(stream, SmallKernel::Copy, blocks, &params) }
+}
+
+pub(super) unsafe fn fill(gpu: &Gpu, stream: Stream, tensor: Raw, value: f32) -> Result<()> {
+    let extent = extent(tensor.rows, &[tensor]);
+    let params = FillParams { tensor: tensor.into(), extent, value, ..Zeroable::zeroed() };
+    let blocks = blocks_for(gpu, extent, tensor.dim);
+    // SAFETY: the caller's, and this is the kernel's struct.
+    unsafe { gpu.launch_small(stream, SmallKernel::Fill, blocks, &params) }
+}
+
+pub(super) unsafe fn merge(
+    gpu: &Gpu,
+    stream: Stream,
+    parts: [Partial; 2],
+    merged: Partial,
+) -> Result<()> {
+    let extent = extent(merged.out.rows, &[merged.out, parts[0].out, parts[1].out]);
+    let params = MergeParams {
+        outs: parts.map(|part| part.out.into()),
+        lses: parts.map(|part| part.lse.into()),
+        out: merged.out.into(),
+        lse: merged.lse.into(),
+        extent,
+    };
+    let blocks = blocks_for(gpu, extent, merged.out.dim);
+    // SAFETY: the caller's, and this is the kernel's struct.
+    unsafe { gpu.launch_small(stream, SmallKernel::Merge, blocks, &params) }
+}
+
+fn delta_params(from: Option<DeltaSource>, d_out: Raw, delta: Raw) -> DeltaParams {
+    let if_present = |tensor: Option<Raw>| tensor.map_or(Tensor::zeroed(), Tensor::from);
+    let out = from.map(|from| from.out);
+    DeltaParams {
+        out: if_present(out),
+        d_out: d_out.into(),
+        d_lse: if_present(from.and_then(|from| from.d_lse)),
+        delta: delta.into(),
+        extent: extent(d_out.rows, &[d_out, out.unwrap_or(d_out)]),
+    }
+}
+
+pub(super) unsafe fn deltas(
+    gpu: &Gpu,
+    stream: Stream,
+    from: DeltaSource,
+    d_out: Raw,
+    delta: Raw,
+) -> Result<()> {
+    let params = delta_params(Some(from), d_out, delta);
+    let blocks = (d_out.rows * d_out.heads).div_ceil(TILE_ROWS as usize);
+    // SAFETY: the caller's, and this is the kernel's struct.
+    unsafe { gpu.launch_small(stream, SmallKernel::Deltas, blocks, &params) }
+}
+
+/// Writes an entry at `statistics` for each tile of each pack, and delta if `launch` asks for it.
+pub(super) unsafe fn tile_statistics(
+    gpu: &Gpu,
+    stream: Stream,
+    launch: &Backward,
+    packing: Packing,
+    statistics: u64,
+) -> Result<()> {
+    let params = StatisticsParams {
+        deltas: delta_params(launch.delta_from, launch.d_out, launch.delta),
+        lse: launch.lse.into(),
+        statistics,
+        packing,
+        ..Zeroable::zeroed()
+    };
+    let blocks = launch.d_out.heads / packing.heads as usize * packing.tiles as usize;
+    // SAFETY: the caller's, and this is the kernel's struct.
+    unsafe { gpu.launch_small(stream, SmallKernel::Statistics, blocks, &params) }
+}
+
+pub(super) unsafe fn sink_gradient(
+    gpu: &Gpu,
+    stream: Stream,
+    sinks: u64,
+    lse: Raw,
+    delta: Raw,
+    d_sinks: u64,
+) -> Result<()> {
+    let rows = lse.rows as u64;
+    let params = SinkParams { lse: lse.into(), delta: delta.into(), sinks, d_sinks, rows };
+    // SAFETY: the caller's, and this is the kernel's struct.
+    unsafe { gpu.launch_small(stream, SmallKernel::SinkGradient, lse.heads, &params) }
+}
