@@ -15,6 +15,10 @@ use tokenizers::Tokenizer;
 use crate::model::Architecture;
 
 const DOWNLOADS: &str = "target/models";
+pub const TINY_CONFIG: &str = r#"{
+    "model_type": "llama", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 128,
+    "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-5
+}"#;
 
 pub struct Checkpoint {
     pub architecture: Architecture,
@@ -26,11 +30,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn tiny(seed: u64) -> Result<Self> {
-        let architecture: Architecture = serde_json::from_str(
-            r#"{"model_type": "llama", "vocab_size": 256, "hidden_size": 64,
-                "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
-                "num_key_value_heads": 2, "rms_norm_eps": 1e-5}"#,
-        )?;
+        let architecture: Architecture = serde_json::from_str(TINY_CONFIG)?;
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let mut weights = BTreeMap::new();
         for (name, shape) in architecture.parameters() {
@@ -49,7 +49,8 @@ impl Checkpoint {
 
         let mut stored = HashMap::new();
         for file in weight_files(model)? {
-            stored.extend(candle_core::safetensors::load(file, &Device::Cpu).map_err(plain)?);
+            let tensors = candle_core::safetensors::load(&file, &Device::Cpu).map_err(plain);
+            stored.extend(tensors.with_context(|| file.display().to_string())?);
         }
         let mut weights = BTreeMap::new();
         for (name, shape) in architecture.parameters() {

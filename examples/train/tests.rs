@@ -5,7 +5,7 @@ use std::fs;
 use candle_core::Tensor;
 use clap::Parser;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, TINY_CONFIG};
 use crate::trainer::Step;
 use crate::{Options, launch};
 
@@ -98,16 +98,36 @@ fn half_precision_trains() {
 }
 
 #[test]
-fn it_writes_a_plot_and_weights() {
+fn it_writes_a_plot_and_weights_that_load_from_a_folder() {
     let folder = tempfile::tempdir().unwrap();
-    let (plot, save) = (folder.path().join("plots/loss.svg"), folder.path().join("w.safetensors"));
-    let quick = options("--tiny --steps 1 --batch 1");
-    crate::run(&Options { plot: plot.clone(), save: Some(save.clone()), ..quick }).unwrap();
-    assert!(fs::read_to_string(plot).unwrap().contains("<svg"));
-    let saved = candle_core::safetensors::load(save, &candle_core::Device::Cpu).unwrap();
+    let path = |name| folder.path().join(name);
+    let (plot, save) = (path("plots/loss.svg"), Some(path("model.safetensors")));
+    crate::run(&Options { plot, save, ..options("--tiny --steps 1 --batch 1") }).unwrap();
+    assert!(fs::read_to_string(path("plots/loss.svg")).unwrap().contains("<svg"));
+
+    let tokenizer = r#"{"model": {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": []}}"#;
+    fs::write(path("tokenizer.json"), tokenizer).unwrap();
+    let load = |config: &str| {
+        fs::write(path("config.json"), config).unwrap();
+        Checkpoint::load(folder.path().to_str().unwrap()).map_err(|error| format!("{error:#}"))
+    };
+    let trained = load(TINY_CONFIG).unwrap();
+    assert_eq!(trained.tokenize("abba").unwrap(), [0, 1, 1, 0]);
     for (name, initial) in Checkpoint::tiny(0).unwrap().weights {
-        assert_ne!(values(&saved[&name]), values(&initial), "{name}");
+        assert_ne!(values(&trained.weights[&name]), values(&initial), "{name}");
     }
+
+    for (from, to, expected) in [
+        ("llama", "gpt2", "its type is gpt2"),
+        ("128", "96", "is [64, 128], but must be [64, 96]"),
+        (r#"layers": 2"#, r#"layers": 3"#, "model.layers.2.input_layernorm.weight is missing"),
+    ] {
+        let message = load(&TINY_CONFIG.replace(from, to)).err().unwrap();
+        assert!(message.contains(expected), "{message}");
+    }
+    fs::write(path("model.safetensors"), "cut short").unwrap();
+    let message = load(TINY_CONFIG).err().unwrap();
+    assert!(message.contains("model.safetensors") && message.lines().count() == 1, "{message}");
 }
 
 #[test]

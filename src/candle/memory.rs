@@ -168,3 +168,31 @@ impl Output {
         Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_strides_that_attention_cannot_take_are_copied() -> Result<()> {
+        let (device, name) = (Device::cpu(), "q");
+        let address =
+            |operand: Operand| Result::Ok(operand.lock()?.view().on(&device, name)?.address);
+        let source = Tensor::zeros((2, 6, 4, 8), DType::F32, &candle_core::Device::Cpu)?;
+        let start = address(Operand::dense(name, &source, [source.elem_count()])?)?;
+        let memory = start..start + 4 * source.elem_count() as u64;
+        for (tensor, is_read_in_place) in [
+            (source.clone(), true),
+            (source.narrow(2, 1, 2)?, true),
+            (source.get(1)?.transpose(0, 1)?, true),
+            (source.narrow(0, 1, 1)?.transpose(1, 2)?, true),
+            (source.narrow(1, 3, 1)?, true),
+            (source.transpose(1, 2)?, false),
+            (source.transpose(2, 3)?, false),
+        ] {
+            let address = address(Operand::strided(name, &tensor, &device)?)?;
+            assert_eq!(memory.contains(&address), is_read_in_place, "{:?}", tensor.layout());
+        }
+        Ok(())
+    }
+}

@@ -40,8 +40,8 @@ fn collective<T>(group: &Group, op: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut own_error = None;
     let result = group.guard(|| {
         op().map_err(|error| {
-            let reason = own_error.insert(error).to_string();
-            Error::RankFailed { rank: group.rank(), reason }
+            let message = own_error.insert(error).to_string();
+            Error::Driver { call: "a candle op", message }
         })
     });
     result.map_err(|failure| own_error.unwrap_or_else(|| failure.into()))

@@ -162,3 +162,27 @@ fn bad_input_is_named() -> Result<()> {
     assert_refused(tape.replay(&plan, inputs, &swapped), "the saved LSE has");
     Ok(())
 }
+
+#[test]
+fn nothing_at_all() -> Result<()> {
+    let (attention, x) = (attention(Solo)?, variable(1, (0, 2, 8)));
+    let plan = attention.plan(&Documents::from_lengths(&[0])?, &Config::new(2, 2, 8))?;
+    let out = Tape::new(&attention).attend(&plan, Inputs::new(&x, &x, &x))?.out;
+    assert_eq!(out.sum_all()?.backward()?.get(&x).unwrap().dims(), [0, 2, 8]);
+    Ok(())
+}
+
+#[test]
+fn dropping_the_results_frees_the_graph() -> Result<()> {
+    let communicator = std::sync::Arc::new(Solo);
+    let (attention, [q, k, v]) = (attention(communicator.clone())?, qkv());
+    let plan = attention.plan(&Documents::from_cu_seqlens(OFFSETS)?, &config())?;
+    let out = Tape::new(&attention).attend(&plan, Inputs::new(&q, &k, &v))?.out;
+    loss_of(&out)?.backward()?;
+    // The graph holds the last handle, and so the communicator.
+    drop((attention, plan));
+    assert_eq!(std::sync::Arc::strong_count(&communicator), 2);
+    drop(out);
+    assert_eq!(std::sync::Arc::strong_count(&communicator), 1);
+    Ok(())
+}

@@ -218,10 +218,13 @@ fn a_parameter_that_no_rank_used_gets_no_gradient() -> Result<()> {
 
 #[test]
 fn a_rank_with_a_bad_tensor_stops_the_others() -> Result<()> {
-    let outcomes = on_ranks(2, &causal(), |rank| {
+    // Rank 1 may hear of it while it is still planning.
+    let attend = |communicator| {
+        let rank = Rank::new(communicator, &causal())?;
         let x = rank.x.to_dtype([DType::F64, DType::F32][rank.index()])?;
-        Ok(Tape::new(&rank.attention).attend(&rank.plan, Inputs::new(&x, &x, &x)))
-    })?;
+        Tape::new(&rank.attention).attend(&rank.plan, Inputs::new(&x, &x, &x))
+    };
+    let outcomes = Threads::run(2, |communicator| Result::Ok(attend(communicator)))?;
     outcomes.into_iter().for_each(|outcome| assert_refused(outcome, "q has type F64"));
     Ok(())
 }
