@@ -7,23 +7,21 @@
 //! target/release/examples/nccl --share-gpu 4 --kill 2   # the others must name rank 2
 //! ```
 
-#[path = "support/passes.rs"]
-mod passes;
-#[path = "support/workloads.rs"]
-mod workloads;
+mod support;
 
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use passes::{Operands, Passes};
-use ringattn::half::bf16;
-use ringattn::reference::{largest_error, tolerance};
+use ringattn::reference::largest_error;
 use ringattn::{
-    Attention, DType, Device, Error, Launch, Nccl, NcclOptions, Sharding, Solo, Strategy,
+    Attention, Config, Device, Documents, Error, Gradients, Launch, Nccl, NcclOptions, Sharding,
+    Solo, Strategy,
 };
-use workloads::Workload;
+use support::expected::{Expected, NAMES, tensors};
+use support::problem::{Heads, Problem};
+use support::ranks::{Job, both_passes, compute};
 
 /// Checks attention over NCCL. Start it with torchrun, srun or mpirun, or with --share-gpu.
 #[derive(Parser)]
@@ -62,37 +60,29 @@ fn main() -> Result<()> {
     }
 }
 
-fn workload() -> Workload {
-    let seqlens = vec![300, 1, 900, 47, 133];
-    let shape =
-        Workload { heads: 8, kv_heads: 2, head_dim: 128, head_dim_v: 128, ..Workload::default() };
-    Workload { causal: true, seqlens, ..shape }
-}
-
 fn compare_with_one_rank(attention: &Attention) -> Result<()> {
-    let (workload, group) = (workload(), attention.group());
-    let (documents, config) = (workload.documents()?, workload.config());
-    let whole = Operands::random(&workload, documents.rows(), bf16::from_f32);
+    let (group, documents) = (attention.group(), Documents::from_lengths(&[300, 1, 700, 47, 133])?);
+    let problems =
+        [Problem::random(documents, Heads::new(8, 2, 128), 0).with_options(Config::causal)];
+    let [problem @ Problem { documents, config, operands }] = &problems;
     let alone = Attention::new(group.device().clone(), Solo)?;
-    let single = Passes::run(&alone, alone.plan(&documents, &config)?, &whole)?;
-
+    let single = compute(&alone, &alone.plan(documents, config)?, operands)?;
     // Sums run in another order, so the results may differ as much as either may from the truth.
-    let reference = whole.reference(&documents, &config);
-    let [exact, plain] = [reference.all()?, reference.rounded_to(DType::Bf16).all()?]
-        .map(|results| [results.out, results.d_q, results.d_k, results.d_v]);
+    let bounds = Expected::new(problem)?.tolerances;
 
-    let sharding = Sharding::balanced(&documents, &[&config], group.size())?;
-    let own = whole.shard(&sharding, group.rank())?;
+    let sharding = Sharding::balanced(documents, &[config], group.size())?;
+    let own = Job::new(&problems, vec![sharding.clone()])?.shard(group.rank())?;
+    let own = own.upload(group.device())?;
     for strategy in [Strategy::Ring, Strategy::AllGather, Strategy::Ulysses] {
         let plan = attention.plan(&sharding, &config.clone().strategy(strategy))?;
-        let shared = Passes::run(attention, plan, &own)?;
+        let (saved, gradients) = both_passes(attention, &plan, &own)?;
+        let Gradients { q, k, v, .. } = gradients.context("no d_out")?;
         let mut report = format!("{strategy} on {} ranks differs from one rank by", group.size());
-        for (index, name) in ["out", "dQ", "dK", "dV"].into_iter().enumerate() {
-            let actual = group.gather(&sharding, shared.results()[index])?.to_f32()?;
-            let expected = single.results()[index].to_f32()?.into_iter().map(f64::from);
-            let error = largest_error(&actual, &Vec::from_iter(expected));
-            let bound = tolerance(&exact[index], &plain[index], DType::Bf16);
-            ensure!(error <= bound, "{strategy}: {name} is off by {error:.2e}, over {bound:.2e}");
+        for (index, tensor) in [(0, saved.out), (2, q), (3, k), (4, v)] {
+            let whole = group.gather(&sharding, &tensor)?.to_f32()?;
+            let error = largest_error(&whole, tensors(&single)[index]);
+            let (name, bound) = (NAMES[index], bounds[index]);
+            ensure!(error <= bound, "{strategy}: {name} is off by {error:.2e}, past {bound:.2e}");
             report += &format!("  {name} {error:.1e}");
         }
         if group.rank() == 0 {

@@ -4,12 +4,11 @@
 //! cargo run --release --example scoreboard -- benches/workloads.json ours.json
 //! ```
 
-#[path = "support/devices.rs"]
-mod devices;
 #[path = "support/passes.rs"]
 mod passes;
 #[path = "support/stopwatch.rs"]
 mod stopwatch;
+mod support;
 #[path = "support/workloads.rs"]
 mod workloads;
 
@@ -18,14 +17,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use devices::DeviceName;
-use passes::{Operands, Passes};
+use passes::Passes;
 use rand::{Rng, SeedableRng};
-use ringattn::half::bf16;
 use ringattn::reference::{Reference, largest_error, tolerance};
-use ringattn::{Attention, DType, Solo};
+use ringattn::{DType, Device, Tensor};
 use serde_json::json;
 use stopwatch::Stopwatch;
+use support::backend::Backend;
+use support::expected::NAMES;
+use support::problem::Problem;
 use workloads::{Workload, Workloads};
 
 const WARM_UP_RUNS: usize = 3;
@@ -38,8 +38,8 @@ const ROWS_IN_SAMPLE: usize = 8;
 struct Options {
     workloads: PathBuf,
     out: PathBuf,
-    #[arg(long, default_value_t = DeviceName::Cuda)]
-    device: DeviceName,
+    #[arg(long, default_value_t = Backend::Cuda)]
+    device: Backend,
     /// Runs only the workloads with these names.
     #[arg(long, value_name = "NAME", num_args = 1..)]
     only: Vec<String>,
@@ -59,8 +59,7 @@ fn run(options: &Options) -> Result<()> {
     }
     workloads.retain(|workload| options.only.is_empty() || options.only.contains(&workload.name));
 
-    let device = options.device.open()?;
-    let mut stopwatch = Stopwatch::new(options.device, &device)?;
+    let (device, mut stopwatch) = Stopwatch::open(options.device)?;
     let mut scores = json!({ "device": device.name(), "workloads": {} });
     // Writing as it goes finds a bad path early, and keeps what was measured before a failure.
     let write = |scores: &serde_json::Value| {
@@ -69,9 +68,8 @@ fn run(options: &Options) -> Result<()> {
     };
     write(&scores)?;
     for workload in &workloads {
-        let (name, attention) = (&workload.name, Attention::new(device.clone(), Solo)?);
-        let [forward, backward] =
-            score(workload, &attention, &mut stopwatch).context(name.clone())?;
+        let name = &workload.name;
+        let [forward, backward] = score(workload, &device, &mut stopwatch).context(name.clone())?;
         println!("{name:<16} forward {forward:9.4} ms   backward {backward:9.4} ms");
         scores["workloads"][name] = json!({ "fwd_ms": forward, "bwd_ms": backward });
         write(&scores)?;
@@ -80,73 +78,59 @@ fn run(options: &Options) -> Result<()> {
 }
 
 /// Milliseconds for each pass.
-fn score(
-    workload: &Workload,
-    attention: &Attention,
-    stopwatch: &mut Stopwatch,
-) -> Result<[f64; 2]> {
-    let (documents, config) = (workload.documents()?, workload.config());
-    let plan = attention.plan(&documents, &config)?;
-    let operands = Operands::random(workload, documents.rows(), bf16::from_f32);
-    let mut passes = Passes::run(attention, plan, &operands)?;
-    Downloaded::new(&passes)?.check(operands.reference(&documents, &config), documents.rows())?;
+fn score(workload: &Workload, device: &Device, stopwatch: &mut Stopwatch) -> Result<[f64; 2]> {
+    let mut passes = Passes::alone(device, workload, DType::Bf16)?;
+    check_samples(&passes.problem, &download(&passes)?)?;
 
     let runs = WARM_UP_RUNS + TIMED_RUNS;
-    let forward = stopwatch.time(runs, || Ok(passes.forward()?))?;
-    let backward = stopwatch.time(runs, || Ok(passes.backward()?))?;
+    let forward = stopwatch.time(runs, || passes.forward())?;
+    let backward = stopwatch.time(runs, || passes.backward())?;
     Ok([forward, backward].map(|mut times: Vec<Duration>| {
         let (_, median, _) = times[WARM_UP_RUNS..].select_nth_unstable(TIMED_RUNS / 2);
         median.as_nanos() as f64 / 1e6
     }))
 }
 
-#[derive(Clone)]
-struct Downloaded {
-    /// Out, dQ, dK and dV.
-    tensors: [Vec<bf16>; 4],
-    lse: Vec<f32>,
+/// In the order of [`NAMES`].
+fn download(Passes { saved, gradients, .. }: &Passes) -> ringattn::Result<Vec<Vec<f32>>> {
+    let tensors = [&saved.out, &saved.lse, &gradients.q, &gradients.k, &gradients.v];
+    tensors.into_iter().map(Tensor::to_f32).collect()
 }
 
-impl Downloaded {
-    fn new(passes: &Passes) -> Result<Self> {
-        let [out, d_q, d_k, d_v] = passes.results().map(|tensor| tensor.to_vec());
-        Ok(Self { tensors: [out?, d_q?, d_k?, d_v?], lse: passes.saved.lse.to_vec()? })
-    }
-
-    /// Each sample has its own tolerance, because values shrink along a long document.
-    fn check(&self, reference: Reference<'_, bf16>, rows: usize) -> Result<()> {
-        let Some(last) = rows.checked_sub(1) else { return Ok(()) };
-        let mut generator = rand_chacha::ChaCha8Rng::seed_from_u64(0);
-        let last = last.saturating_sub(ROWS_IN_SAMPLE - 1);
-        let inner = (2..SAMPLES).map(|_| generator.random_range(0..=last));
-        for first in [0, last].into_iter().chain(inner) {
-            let sample = first..rows.min(first + ROWS_IN_SAMPLE);
-            let indices = Vec::from_iter(sample.clone());
-            let expected = |reference: Reference<'_, bf16>| -> Result<_> {
-                let queries = reference.queries(&indices)?;
-                let keys = reference.keys(&indices, &self.tensors[0], &self.lse)?;
-                Ok([queries.out, queries.d_q, keys.d_k, keys.d_v, queries.lse])
+/// Each sample has its own tolerance, because values shrink along a long document.
+fn check_samples(problem: &Problem, results: &[Vec<f32>]) -> Result<()> {
+    let rows = problem.documents.rows();
+    ensure!(rows > 0, "there are no tokens");
+    let last = rows.saturating_sub(ROWS_IN_SAMPLE);
+    let mut generator = rand_chacha::ChaCha8Rng::seed_from_u64(0);
+    let inner = (2..SAMPLES).map(|_| generator.random_range(0..=last));
+    for first in [0, last].into_iter().chain(inner) {
+        let sample = first..rows.min(first + ROWS_IN_SAMPLE);
+        let indices = Vec::from_iter(sample.clone());
+        let expected = |reference: Reference<'_, f32>| -> Result<_> {
+            let queries = reference.queries(&indices)?;
+            let keys = reference.keys(&indices, &results[0], &results[1])?;
+            Ok([queries.out, queries.lse, queries.d_q, keys.d_k, keys.d_v])
+        };
+        let exact = expected(problem.reference())?;
+        let plain = expected(problem.reference().rounded_to(DType::Bf16))?;
+        for (index, (name, tensor)) in NAMES.into_iter().zip(results).enumerate() {
+            let width = tensor.len() / rows;
+            let actual = match name {
+                "lse" => {
+                    tensor.chunks(rows).flat_map(|head| head[sample.clone()].to_vec()).collect()
+                }
+                _ => tensor[sample.start * width..sample.end * width].to_vec(),
             };
-            let (exact, plain) =
-                (expected(reference)?, expected(reference.rounded_to(DType::Bf16))?);
-            for (index, name) in ["out", "dQ", "dK", "dV", "LSE"].into_iter().enumerate() {
-                let (error, dtype) = if let Some(tensor) = self.tensors.get(index) {
-                    let width = tensor.len() / rows;
-                    let actual = &tensor[sample.start * width..sample.end * width];
-                    (largest_error(actual, &exact[index]), DType::Bf16)
-                } else {
-                    let heads = self.lse.chunks(rows).map(|head| &head[sample.clone()]);
-                    (largest_error(&Vec::from_iter(heads).concat(), &exact[index]), DType::F32)
-                };
-                let bound = tolerance(&exact[index], &plain[index], dtype);
-                ensure!(
-                    error <= bound,
-                    "{name} is off by {error:.3e} in rows {sample:?}: over {bound:.3e}"
-                );
-            }
+            let error = largest_error(&actual, &exact[index]);
+            let bound = tolerance(&exact[index], &plain[index], DType::Bf16);
+            ensure!(
+                error <= bound,
+                "{name} is off by {error:.3e}, past {bound:.3e}, in rows {sample:?}"
+            );
         }
-        Ok(())
     }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -172,7 +156,7 @@ mod tests {
     #[test]
     fn every_workload_gets_two_times() {
         let scores = scores(&["--device", "cpu"]).unwrap();
-        assert_eq!(scores["device"], ringattn::Device::cpu().name());
+        assert_eq!(scores["device"], Device::cpu().name());
         for name in ["packed", "prefix"] {
             for pass in ["fwd_ms", "bwd_ms"] {
                 assert!(scores["workloads"][name][pass].as_f64().unwrap() > 0.0);
@@ -191,20 +175,11 @@ mod tests {
     #[test]
     fn one_wrong_value_in_any_result_fails_the_check() -> Result<()> {
         let workload = &serde_json::from_str::<Workloads>(WORKLOADS)?.kernel[0];
-        let (documents, config) = (workload.documents()?, workload.config());
-        let attention = Attention::new(ringattn::Device::cpu(), Solo)?;
-        let operands = Operands::random(workload, documents.rows(), bf16::from_f32);
-        let passes = Passes::run(&attention, attention.plan(&documents, &config)?, &operands)?;
-        let right = Downloaded::new(&passes)?;
+        let passes = Passes::alone(&Device::cpu(), workload, DType::Bf16)?;
         for index in 0..5 {
-            let mut wrong = right.clone();
-            match wrong.tensors.get_mut(index) {
-                Some(tensor) => *tensor.last_mut().unwrap() += bf16::from_f32(0.25),
-                None => *wrong.lse.last_mut().unwrap() += 0.25,
-            }
-            assert!(
-                wrong.check(operands.reference(&documents, &config), documents.rows()).is_err()
-            );
+            let mut results = download(&passes)?;
+            *results[index].last_mut().unwrap() += 0.25;
+            assert!(check_samples(&passes.problem, &results).is_err(), "{}", NAMES[index]);
         }
         Ok(())
     }

@@ -9,8 +9,8 @@ out=$(realpath -m "${OUT:-$(dirname "$0")/results}")
 mkdir -p "$out"
 cd "$(dirname "$0")" || exit
 
-# The suite would skip its GPU tests, and pass.
-./scoreboard benches/workloads.json "$out/scoreboard.json" --only llama-micro || exit
+# The suite would otherwise skip its GPU tests, and pass.
+export RINGATTN_REQUIRE_GPU=1
 
 status=0
 summary=()
@@ -27,7 +27,10 @@ attempt() {
 for step in "$@"; do
   case $step in
     suite) attempt suite ./suite cuda ;;
-    memcheck) attempt memcheck compute-sanitizer --tool memcheck --error-exitcode 1 ./suite cuda ;;
+    memcheck)
+      attempt memcheck compute-sanitizer --tool memcheck --error-exitcode 1 \
+        ./suite cuda --skip thousand --skip past_2_31
+      ;;
     nccl)
       for ranks in 2 4; do
         attempt "nccl-$ranks" ./nccl --share-gpu $ranks

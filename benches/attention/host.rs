@@ -8,16 +8,16 @@ use anyhow::Result;
 use criterion::Criterion;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
-use ringattn::half::bf16;
-use ringattn::{Attention, Device, Sharding, Solo};
+use ringattn::{Attention, DType, Device, Sharding, Solo};
 
-use crate::devices::DeviceName::{self, *};
-use crate::kernels::{PASSES, single_rank};
+use crate::kernels::PASSES;
 use crate::lone_rank::LoneRank;
+use crate::passes::Passes;
+use crate::support::backend::Backend::{self, *};
 use crate::workloads::{Workload, Workloads};
 use crate::{bench, group, named, open, resized};
 
-const GPUS: [DeviceName; 3] = [Cuda, EmulatedSm90, EmulatedSm80];
+const GPUS: [Backend; 3] = [Cuda, EmulatedSm90, EmulatedSm80];
 
 /// From lengths to a finished plan. With several ranks, that includes balanced sharding.
 pub fn planning(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
@@ -28,7 +28,7 @@ pub fn planning(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> 
 
     let mut group = group(criterion, "plan");
     for name in GPUS.into_iter().chain([Cpu]) {
-        let Some(device) = open(name, &format!("plan/{name}")) else { continue };
+        let Some((device, _)) = open(name, &format!("plan/{name}")) else { continue };
         for workload in workloads.kernel.iter().chain([&tenfold]) {
             let prepare = || Ok((Attention::new(device.clone(), Solo)?, workload.config()));
             bench(
@@ -75,11 +75,11 @@ pub fn enqueuing(criterion: &mut Criterion, workloads: &Workloads) -> Result<()>
     let tiny = Workload { heads: 4, kv_heads: 1, seqlens: vec![8], ..llama.clone() };
     let mut group = group(criterion, "enqueue");
     for name in GPUS {
-        let Some(device) = open(name, &format!("enqueue/{name}")) else { continue };
+        let Some((device, _)) = open(name, &format!("enqueue/{name}")) else { continue };
         for (pass_name, pass) in PASSES {
-            let prepare = || single_rank(&device, &tiny, bf16::from_f32);
+            let prepare = || Passes::alone(&device, &tiny, DType::Bf16);
             bench(&mut group, &format!("{name}/{pass_name}"), prepare, |passes, runs| {
-                host_time(&device, runs, || Ok(pass(passes)?))
+                host_time(&device, runs, || pass(passes))
             });
         }
     }

@@ -4,30 +4,28 @@ use std::time::Duration;
 
 use anyhow::Result;
 use criterion::{Criterion, Throughput};
-use ringattn::half::bf16;
-use ringattn::{Attention, DType, Device, Element, Schedule, Sharding, Solo, Strategy};
+use ringattn::{Attention, DType, Device, Documents, Schedule, Sharding, Strategy};
 
-use crate::devices::DeviceName;
 use crate::lone_rank::{LoneRank, Replies};
-use crate::passes::{Operands, Passes};
+use crate::passes::{Passes, random_problem};
 use crate::stopwatch::Stopwatch;
+use crate::support::backend::Backend;
 use crate::workloads::{Workload, Workloads};
 use crate::{Group, bench, group, named, open, resized};
 
-pub type Pass = fn(&mut Passes) -> ringattn::Result<()>;
+pub type Pass = fn(&mut Passes) -> Result<()>;
 pub const PASSES: [(&str, Pass); 2] =
     [("forward", Passes::forward), ("backward", Passes::backward)];
 
 const CPU_TOKENS: usize = 8192;
 
 pub fn on_gpu(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
-    for name in [DeviceName::Cuda, DeviceName::CudaSm80] {
-        let Some(device) = open(name, &name.to_string()) else { continue };
-        let (mut group, mut stopwatch) =
-            (group(criterion, &name.to_string()), Stopwatch::new(name, &device)?);
+    for name in [Backend::Cuda, Backend::CudaSm80] {
+        let Some((device, mut stopwatch)) = open(name, &name.to_string()) else { continue };
+        let mut group = group(criterion, &name.to_string());
         for workload in &workloads.kernel {
             both_passes(&mut group, &workload.name, &mut stopwatch, |_| {
-                single_rank(&device, workload, bf16::from_f32)
+                Passes::alone(&device, workload, DType::Bf16)
             });
         }
     }
@@ -36,8 +34,7 @@ pub fn on_gpu(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
 
 /// Under balanced sharding and the ring. Packing, unpacking and summing rows are timed too.
 pub fn shares(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
-    let Some(device) = open(DeviceName::Cuda, "share") else { return Ok(()) };
-    let mut stopwatch = Stopwatch::new(DeviceName::Cuda, &device)?;
+    let Some((device, mut stopwatch)) = open(Backend::Cuda, "share") else { return Ok(()) };
     let mut group = group(criterion, "share");
     for workload in &workloads.parallel {
         for rank in 0..workload.ranks {
@@ -55,9 +52,9 @@ fn share(device: &Device, workload: &Workload, rank: usize, pass: Pass) -> Resul
     let sharding = Sharding::balanced(&workload.documents()?, &[&config], workload.ranks)?;
     let attention = Attention::new(device.clone(), communicator.clone())?;
     let plan = attention.plan(&sharding, &config.strategy(Strategy::Ring))?;
-    let operands = Operands::random(workload, plan.rows(), bf16::from_f32);
+    let own = random_problem(workload, Documents::from_lengths(&[plan.rows()])?, DType::Bf16);
     communicator.reply_with(Replies::Noise);
-    let mut passes = Passes::run(&attention, plan, &operands)?;
+    let mut passes = Passes::run(attention, plan, own)?;
     // The passes lay their buffers out differently, so the one to be timed fills them last.
     pass(&mut passes)?;
     communicator.reply_with(Replies::Nothing);
@@ -70,18 +67,19 @@ pub fn on_cpu(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
     cpu.sample_size(10);
     for name in ["llama-micro", "llama-sft", "llama-4k"] {
         let workload = resized(named(&workloads.kernel, name)?, CPU_TOKENS, 1);
-        both_passes(&mut cpu, name, &mut stopwatch, |_| single_rank(&device, &workload, |x| x));
+        both_passes(&mut cpu, name, &mut stopwatch, |_| {
+            Passes::alone(&device, &workload, DType::F32)
+        });
     }
     cpu.finish();
 
-    let (documents, config) = (micro.documents()?, micro.config());
-    let prepare = || Ok(Operands::random(micro, documents.rows(), |x| x));
+    let prepare = || Ok(random_problem(micro, micro.documents()?, DType::F32));
     bench(
         group(criterion, "reference").sample_size(10),
         "llama-micro/both",
         prepare,
-        |operands, runs| {
-            let both = || Ok(operands.reference(&documents, &config).all().map(drop)?);
+        |problem, runs| {
+            let both = || Ok(problem.reference().all().map(drop)?);
             Ok(stopwatch.time(runs, both)?.into_iter().sum())
         },
     );
@@ -91,9 +89,8 @@ pub fn on_cpu(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
 /// Throughput counts visible pairs of a query and a key.
 pub fn growth(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
     let mut group = group(criterion, "growth");
-    for (name, tokens) in [(DeviceName::Cuda, 32_768), (DeviceName::Cpu, 2048)] {
-        let Some(device) = open(name, &format!("growth/{name}")) else { continue };
-        let mut stopwatch = Stopwatch::new(name, &device)?;
+    for (name, tokens) in [(Backend::Cuda, 32_768), (Backend::Cpu, 2048)] {
+        let Some((device, mut stopwatch)) = open(name, &format!("growth/{name}")) else { continue };
         let packed = named(&workloads.kernel, "llama-sft")?;
         let one_document = |tokens| Workload { seqlens: vec![tokens], ..packed.clone() };
         for (shape, workload) in [
@@ -108,24 +105,13 @@ pub fn growth(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
             ));
             let id = format!("{name}/{shape}/{}", documents.rows());
             both_passes(&mut group, &id, &mut stopwatch, |_| {
-                let passes = single_rank(&device, &workload, bf16::from_f32)?;
+                let passes = Passes::alone(&device, &workload, DType::Bf16)?;
                 eprintln!("{id}: {} bytes of scratch", passes.plan.scratch_bytes(DType::Bf16));
                 Ok(passes)
             });
         }
     }
     Ok(())
-}
-
-pub fn single_rank<T: Element>(
-    device: &Device,
-    workload: &Workload,
-    round: fn(f32) -> T,
-) -> Result<Passes> {
-    let attention = Attention::new(device.clone(), Solo)?;
-    let plan = attention.plan(&workload.documents()?, &workload.config())?;
-    let operands = Operands::random(workload, plan.rows(), round);
-    Ok(Passes::run(&attention, plan, &operands)?)
 }
 
 fn both_passes(
@@ -139,9 +125,7 @@ fn both_passes(
             group,
             &format!("{name}/{pass_name}"),
             || prepare(pass),
-            |passes, runs| {
-                Ok(stopwatch.time(runs, || Ok(pass(passes)?))?.into_iter().sum::<Duration>())
-            },
+            |passes, runs| Ok(stopwatch.time(runs, || pass(passes))?.into_iter().sum::<Duration>()),
         );
     }
 }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rand::SeedableRng;
 use ringattn::half::bf16;
-use ringattn::{Communicator, Exchange, Result};
+use ringattn::{Communicator, DType, Exchange, Result};
 
-use crate::passes::normal;
+use crate::support::problem::Array;
 
 #[derive(Clone, Copy)]
 pub enum Replies {
@@ -51,7 +52,10 @@ impl Communicator for LoneRank {
                 receives.try_for_each(|mut incoming| incoming.write(&sent))
             }
             Replies::Noise => receives.try_for_each(|mut incoming| {
-                let noise = normal(incoming.bytes() / size_of::<bf16>(), 0, bf16::from_f32);
+                let shape = [incoming.bytes() / size_of::<bf16>(), 1, 1];
+                let mut generator = rand_chacha::ChaCha8Rng::seed_from_u64(0);
+                let noise = Array::random(shape, DType::Bf16, &mut generator).values;
+                let noise = Vec::from_iter(noise.into_iter().map(bf16::from_f32));
                 incoming.write(bytemuck::cast_slice(&noise))
             }),
             Replies::Nothing => Ok(()),

@@ -11,8 +11,6 @@
 //!
 //! `RINGATTN_WORKLOADS` names another file than `benches/workloads.json`.
 
-#[path = "../../examples/support/devices.rs"]
-mod devices;
 mod host;
 mod kernels;
 mod lone_rank;
@@ -20,6 +18,10 @@ mod lone_rank;
 mod passes;
 #[path = "../../examples/support/stopwatch.rs"]
 mod stopwatch;
+#[path = "../../examples/support/mod.rs"]
+mod support;
+#[cfg(feature = "candle")]
+mod unfused;
 #[path = "../../examples/support/workloads.rs"]
 mod workloads;
 
@@ -28,8 +30,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, SamplingMode};
-use devices::DeviceName;
 use ringattn::Device;
+use stopwatch::Stopwatch;
+use support::backend::Backend;
 use workloads::{Workload, Workloads};
 
 type Group<'a> = BenchmarkGroup<'a, WallTime>;
@@ -47,6 +50,10 @@ fn main() -> Result<()> {
 
     kernels::on_gpu(criterion, &workloads)?;
     kernels::shares(criterion, &workloads)?;
+    #[cfg(feature = "candle")]
+    unfused::on_gpu(criterion, &workloads)?;
+    #[cfg(not(feature = "candle"))]
+    not_run("unfused", &"it needs the feature `candle-cuda`");
     kernels::on_cpu(criterion, &workloads)?;
     kernels::growth(criterion, &workloads)?;
     host::planning(criterion, &workloads)?;
@@ -66,8 +73,8 @@ fn not_run(name: &str, reason: &dyn std::fmt::Display) {
 }
 
 /// Says why, if the benchmarks called `name` have no device to run on.
-fn open(device: DeviceName, name: &str) -> Option<Device> {
-    device.open().inspect_err(|reason| not_run(name, reason)).ok()
+fn open(backend: Backend, name: &str) -> Option<(Device, Stopwatch)> {
+    Stopwatch::open(backend).inspect_err(|reason| not_run(name, reason)).ok()
 }
 
 /// `measure` returns the total time of as many runs as it is asked for. `prepare` runs once, and

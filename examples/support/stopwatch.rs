@@ -6,12 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use ringattn::Device;
 use ringattn::cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
-use ringattn::cudarc::driver::{
-    CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
-};
+use ringattn::cudarc::driver::{CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg};
 use ringattn::cudarc::nvrtc::Ptx;
 
-use super::devices::DeviceName;
+use crate::support::backend::{Backend, new_stream};
 
 /// More than any GPU's L2 cache.
 const FLUSH_BYTES: usize = 128 << 20;
@@ -26,14 +24,14 @@ pub enum Stopwatch {
 }
 
 impl Stopwatch {
-    /// `device` is what opening `name` gave.
-    pub fn new(name: DeviceName, device: &Device) -> Result<Self> {
-        match name {
-            DeviceName::Cuda | DeviceName::CudaSm80 => {
-                Self::on(CudaContext::new(0)?.default_stream())
-            }
-            _ => Ok(Self::Wall(device.clone())),
+    /// A device, and the stopwatch that suits it.
+    pub fn open(backend: Backend) -> Result<(Device, Self)> {
+        if !backend.is_gpu() {
+            let device = backend.open()?;
+            return Ok((device.clone(), Self::Wall(device)));
         }
+        let stream = new_stream()?;
+        Ok((backend.open_on(stream.clone())?, Self::on(stream)?))
     }
 
     pub fn on(stream: Arc<CudaStream>) -> Result<Self> {

@@ -20,7 +20,7 @@ pub struct Workloads {
 }
 
 /// One layer's attention over one packed sequence.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Workload {
     pub name: String,
