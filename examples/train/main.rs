@@ -7,6 +7,7 @@
 mod checkpoint;
 mod data;
 mod launch;
+mod losses;
 mod model;
 mod plot;
 #[cfg(test)]

@@ -97,6 +97,21 @@ fn half_precision_trains() {
     assert!((half[2].loss - single[2].loss).abs() < 0.01);
 }
 
+#[cfg(feature = "candle-cuda")]
+#[test]
+fn bf16_on_a_gpu_follows_the_cpu() {
+    for task in ["sft", "dpo", "grpo"] {
+        let [on_cpu, on_gpu] = [0, 1].map(|gpus| {
+            let options = options(&format!("--tiny --task {task} --steps 3 --ranks 2"));
+            launch::train(&Options { gpus, ..options }, |step| Ok(step.loss)).unwrap()
+        });
+        assert!(
+            on_gpu[2] < on_gpu[0] && (on_gpu[2] - on_cpu[2]).abs() < 0.05,
+            "{task}: {on_gpu:?}"
+        );
+    }
+}
+
 #[test]
 fn it_writes_a_plot_and_weights_that_load_from_a_folder() {
     let folder = tempfile::tempdir().unwrap();

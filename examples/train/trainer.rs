@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Tensor, Var};
 use candle_nn::{AdamW, Optimizer};
@@ -13,11 +13,9 @@ use ringattn::{Attention, Batch, Group, Plan, Sharding};
 use crate::checkpoint::Checkpoint;
 use crate::data::{Passage, Row};
 use crate::model::Llama;
-use crate::{Options, Task, unfused};
+use crate::{Options, Task, losses, unfused};
 
 const MAX_GRADIENT_NORM: f64 = 1.0;
-const DPO_BETA: f64 = 0.1;
-const GRPO_CLIP: f32 = 0.2;
 
 pub struct Rank {
     pub mesh: Mesh,
@@ -28,12 +26,12 @@ pub struct Rank {
 }
 
 /// What a step found, which is the same on every rank.
-#[derive(Clone)]
 pub struct Step {
     pub number: usize,
     pub loss: f64,
     pub gradient_norm: f64,
     /// By parameter, before clipping.
+    #[cfg_attr(not(test), expect(dead_code, reason = "tests compare them"))]
     pub gradients: BTreeMap<String, Tensor>,
 }
 
@@ -86,28 +84,21 @@ impl<'a> Trainer<'a> {
             None => LossScale::per_token(world, labels.sum(), Reduction::Sum)?,
         };
 
-        let (mut loss_sum, mut partial) = (0.0, GradStore::default());
+        let (mut loss_sum, mut summed) = (0.0, GradStore::default());
         for shard in &shards {
             let tape = Tape::new(attention);
             let loss = self.loss_sum(&tape, shard)?;
-            let mut gradients = tape.backward(&(&loss * scale.weight())?)?;
-            // candle also returns the gradients of constants, each with a graph that holds memory.
-            let mut kept = GradStore::default();
-            for parameter in &self.parameters {
-                gradients
-                    .remove(parameter)
-                    .map(|gradient| kept.insert(parameter, gradient.detach()));
-            }
-            partial.extend(kept)?;
+            self.accumulate(&mut summed, tape.backward(&(&loss * scale.weight())?)?)?;
             loss_sum += f64::from(loss.to_scalar::<f32>()?);
         }
-        let (loss, mut summed) = (scale.mean(loss_sum)?, partial);
+        let loss = scale.mean(loss_sum)?;
         let gradient_norm = sum_gradients(world, &self.parameters, &mut summed)?;
         ensure!(gradient_norm.is_finite(), "step {number} diverged: its loss is {loss}");
 
         let (mut gradients, clip) = (BTreeMap::new(), (MAX_GRADIENT_NORM / gradient_norm).min(1.0));
         for (name, weight) in &self.policy.weights {
-            let Some(gradient) = summed.remove(weight) else { continue };
+            let gradient =
+                summed.remove(weight).with_context(|| format!("{name} has no gradient"))?;
             summed.insert(weight, (&gradient * clip)?);
             gradients.insert(name.clone(), gradient);
         }
@@ -183,28 +174,22 @@ impl<'a> Trainer<'a> {
             let reference = self.log_probabilities(&self.reference, tape, shard)?;
             policy.iter().zip(reference).map(|(ours, theirs)| Ok((ours - theirs)?)).collect()
         };
-        let gains = match self.options.task {
-            Task::Sft if policy[0].elem_count() == 0 => Tensor::new(0_f32, &self.rank.device)?,
-            Task::Sft => policy[0].clone(),
-            Task::Dpo => {
-                let log_ratios = log_ratios()?;
-                let sums = |row: usize| tape.document_sums(&shard.targets[row], &log_ratios[row]);
-                candle_nn::ops::sigmoid(&((sums(0)? - sums(1)?)? * DPO_BETA)?)?.log()?
+        Ok(match self.options.task {
+            Task::Sft => losses::sft(&policy[0])?,
+            Task::Dpo => losses::dpo(tape, &shard.targets, &log_ratios()?)?,
+            Task::Grpo => losses::grpo(tape, &shard.rows[0], &shard.targets[0], &log_ratios()?[0])?,
+        })
+    }
+
+    /// Adds the parameters' gradients to `total`. candle returns those of constants too, and each
+    /// with a graph that would keep the micro-batch's activations alive.
+    fn accumulate(&self, total: &mut GradStore, gradients: GradStore) -> Result<()> {
+        let mut kept = GradStore::default();
+        for parameter in &self.parameters {
+            if let Some(gradient) = gradients.get(parameter) {
+                kept.insert(parameter, gradient.detach());
             }
-            Task::Grpo => {
-                let (row, targets, ratios) =
-                    (&shard.rows[0], &shard.targets[0], log_ratios()?[0].exp()?);
-                let advantages =
-                    targets.documents().iter().map(|&index| row.advantages[index as usize]);
-                let advantages = Tensor::from_iter(advantages, &self.rank.device)?;
-                let clipped = ratios.clamp(1.0 - GRPO_CLIP, 1.0 + GRPO_CLIP)?;
-                let gains = (ratios * &advantages)?.minimum(&(clipped * &advantages)?)?;
-                let lengths =
-                    row.documents.cu_seqlens().windows(2).map(|ends| (ends[1] - ends[0]) as f32);
-                (tape.document_sums(targets, &gains)?
-                    / Tensor::from_iter(lengths, &self.rank.device)?)?
-            }
-        };
-        Ok(gains.sum_all()?.neg()?)
+        }
+        Ok(total.extend(kept)?)
     }
 }

@@ -127,8 +127,8 @@ impl Output {
     ) -> Result<Self> {
         let shape = shape.into();
         let storage = match device {
-            // SAFETY: only kernels touch the memory, and each op writes all of its outputs.
             candle_core::Device::Cuda(gpu) => {
+                // SAFETY: only kernels touch the memory, and each op writes all of its outputs.
                 Storage::Cuda(unsafe { gpu.alloc_uninit(&shape, dtype)? })
             }
             _ => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
