@@ -173,6 +173,11 @@ inline void ldmatrix_trans(u32* to, u32 from, HERE) {
   emulator::load_matrices(to, &from, 1, true, place);
 }
 
+template <bool TRANSPOSED, int COUNT>
+void ldmatrices(u32* to, const u32 (&from)[COUNT], HERE) {
+  emulator::load_matrices(to, from, COUNT, TRANSPOSED, place);
+}
+
 inline void stmatrix(u32 to, const u32* from, HERE) {
   emulator::store_matrices(to, from, false, place);
 }
@@ -181,9 +186,9 @@ inline void stmatrix_trans(u32 to, const u32* from, HERE) {
   emulator::store_matrices(to, from, true, place);
 }
 
-template <class Element>
-void mma_m16n8k16(float* d, const u32* a, const u32* b, HERE) {
-  emulator::multiply_in_warp(d, a, b, 8, IS_BFLOAT16<Element>, place);
+template <class Element, int COLUMNS>
+void mma(float* d, const u32* a, const u32* b, HERE) {
+  emulator::multiply_in_warp(d, a, b, COLUMNS, IS_BFLOAT16<Element>, place);
 }
 
 // wgmma.cuh

@@ -111,9 +111,9 @@ KERNEL(probe_warp_layouts, TestParams, 32, 1) {
   }
   float d[4] = {};
   if (half) {
-    mma_m16n8k16<Float16>(d, registers, registers + 4);
+    mma<Float16, 8>(d, registers, registers + 4);
   } else {
-    mma_m16n8k16<BFloat16>(d, registers, registers + 4);
+    mma<BFloat16, 8>(d, registers, registers + 4);
   }
   for (int i = 0; i < 4; ++i) store_global(params.data + 768 + lane * 4 + i, u32(d[i]));
 }

@@ -9,6 +9,7 @@ mod gpu;
 mod params;
 pub(crate) mod real;
 mod scratch;
+mod sm80;
 mod sm90;
 mod small;
 mod tiles;
@@ -21,7 +22,7 @@ use family::KernelSet;
 use gpu::Gpu;
 
 use super::Device;
-use crate::{Error, Result};
+use crate::Result;
 
 /// Runs `family`, or else the best one that the GPU and this build have.
 pub(super) fn open(driver: Arc<dyn Driver>, family: Option<Family>) -> Result<Device> {
@@ -29,7 +30,7 @@ pub(super) fn open(driver: Arc<dyn Driver>, family: Option<Family>) -> Result<De
     let family = family.unwrap_or(if is_hopper { Family::Sm90 } else { Family::Sm80 });
     driver.check_family(family)?;
     let kernels: &dyn KernelSet = match family {
-        Family::Sm80 => return Err(Error::Unavailable("the sm_80 kernels".into())),
+        Family::Sm80 => &sm80::Sm80,
         Family::Sm90 => &sm90::Sm90,
     };
     Ok(Device { runtime: driver.clone(), kernels: Arc::new(Gpu::new(driver, family, kernels)) })

@@ -1,0 +1,153 @@
+// The whole backward pass in five products: dK and dV as in the split pass, and each tile's dQ.
+//
+// The items that meet a query tile add to its f32 sums in the order of their turns, so the result
+// is repeatable and needs no atomics. Turns follow the order of claims, so a block only ever waits
+// for a running one. The last contributor writes dQ itself.
+//
+// A tile's dQ is computed during the next tile's first step, so the steps' barriers serve it too.
+#include "common/instances.cuh"
+#include "sm80/stream_queries.cuh"
+
+namespace {
+
+// Either way, each four warps take 64 columns of dQ. src/device/cuda/sm80.rs mirrors the keys and
+// threads, and the shared memory that these need.
+template <int DIM>
+constexpr QueryStreamSizes SIZES =
+    DIM == 64 ? QueryStreamSizes{128, 2, 128, 32} : QueryStreamSizes{128, 1, 256, 32};
+
+template <class Element, int DIM, int, Variant VARIANT>
+struct Kernel {
+  using Pipeline = StreamQueries<Element, DIM, DIM, VARIANT, SIZES<DIM>>;
+  static constexpr int THREADS = Pipeline::THREADS, KEYS = Pipeline::KEYS, BANDS = Pipeline::BANDS;
+  static_assert(THREADS == 2 * DIM && 2 * Pipeline::COLUMNS == TILE_ROWS);
+
+  // dS^T, through which warps exchange keys for queries. Tiles use two of these in turn.
+  using GradientTile = Tile<KEYS, TILE_ROWS>;
+  // At head dim 128 they fit only where the values were, so those move to registers.
+  static constexpr bool KEEPS_VALUES = DIM == 128;
+  using Values = std::conditional_t<KEEPS_VALUES, KeptBand<DIM>, BandsOfTile<BANDS, KEYS, DIM>>;
+
+  static DEVICE GradientTile gradient_tile(u32 count) {
+    const u32 first = Pipeline::v().address + (KEEPS_VALUES ? 0 : Pipeline::VTile::BYTES);
+    return {first + count % 2 * GradientTile::BYTES};
+  }
+
+  // A query tile and its turn. The last few are kept in shared memory, to spare registers.
+  struct alignas(8) Note {
+    QueryTile tile;
+    int turn, tiles_left;  // Of `work.turns`, and in that turn after this tile.
+    int after, ticket;
+  };
+  static constexpr u32 NOTES = 4;  // A tile may begin before the last but one is handed on.
+  static_assert(NOTES * sizeof(Note) <= Pipeline::NOTES_BYTES);
+  static DEVICE u32 note_address(u32 count) { return shared_base() + count % NOTES * sizeof(Note); }
+  static DEVICE Note note(u32 count) { return load_shared<Note>(note_address(count)); }
+
+  // One thread does the three that follow. An item's turns list the same tiles as its segments.
+  static DEVICE void begin_tile(const Pipeline& pipeline, QueryTile tile, u32 count) {
+    Note next = count ? note(count - 1) : Note{{}, pipeline.item.first_turn - 1, 0};
+    if (next.tiles_left == 0) {
+      const Turn turn = load_global(pipeline.params.work.turns + ++next.turn);
+      next = {{}, next.turn, turn.steps * pipeline.params.packing.parts, turn.after, turn.ticket};
+    }
+    next.tile = tile;
+    --next.tiles_left;
+    store_shared(note_address(count), next);
+  }
+
+  static DEVICE void await_turn(const AttentionParams& params, Note note) {
+    const int* last_ticket = params.query_turns + note.tile.slot(params.packing);
+    while (note.after != 0 && load_acquire(last_ticket) != note.after) {
+    }
+  }
+
+  static DEVICE void hand_on(const AttentionParams& params, Note note) {
+    if (note.ticket == 0) return;
+    store_release(params.query_turns + note.tile.slot(params.packing), note.ticket);
+  }
+
+  static DEVICE void add_to_d_q(const AttentionParams& params, u32 count) {
+    const Note own = note(count);
+    const int panel = threadIdx.x / 128;
+    float* sums = query_sums<DIM>(params, own.tile) + panel * (TILE_ROWS * 64);
+    float d_q[1][32] = {};
+    if (own.after != 0 || params.resumes) add_sums(d_q[0], sums);
+
+    const auto load_gradients = [&](u32* to, int key) {
+      ldmatrix_trans(to, gradient_tile(count).across(first_warp_row(), key, 0));
+    };
+    add_rows<Element>(d_q, load_gradients,
+                      Tile<KEYS, 64>{Pipeline::k().address + panel * (KEYS * 128)});
+
+    if (own.ticket != 0 || params.continues) store_sums(sums, d_q[0]);
+    if (own.ticket != 0) return;
+    scale_rows(d_q[0], params.scoring.scale, params.scoring.scale);
+    const Row rows[2] = {query_row(params, params.d_q, own.tile, row_of(0)),
+                         query_row(params, params.d_q, own.tile, row_of(1))};
+#pragma unroll
+    for (int i = 0; i < 32; i += 2) {
+      const Row row = rows[half_of(i)];
+      if (row.real && u32(64 * panel + i / 4 * 8) < params.d_q.dim) {
+        store_global(reinterpret_cast<u32*>(row.address + 2 * (64 * panel + column_of(i))),
+                     pack<Element>(d_q[0][i], d_q[0][i + 1]));
+      }
+    }
+  }
+
+  static DEVICE void run(const AttentionParams& params) {
+    const Pipeline pipeline(params);
+    const Values values = bands_of<BANDS>(pipeline.v(), pipeline.first_row);
+    float d_k[BANDS][DIM / 2] = {}, d_v[BANDS][DIM / 2] = {};
+    // Each of these waits for global memory, so they are in different warps.
+    const bool awaits = threadIdx.x == 32, hands_on = threadIdx.x == 64;
+    u32 count = 0;  // Of the tiles whose steps are done.
+
+    const auto before = [&](auto step) {
+      if (!awaits || step.column != 0) return;
+      if (count) await_turn(params, note(count - 1));
+      begin_tile(pipeline, step.tile, count);
+    };
+    const auto body = [&](auto step, auto view) {
+      // Each scheduler has a warp of each panel. One multiplies while the other waits for sums.
+      const bool adds = count && step.column == 0, adds_first = THREADS == 128 || threadIdx.x < 128;
+      if (count && step.column != 0 && hands_on) hand_on(params, note(count - 1));
+      if (adds && adds_first) add_to_d_q(params, count - 1);
+
+      typename Pipeline::Products scores = {}, d_scores = {};
+      const auto post_gradients = [&] {
+#pragma unroll
+        for (int band = 0; band < BANDS; ++band) {
+          const int row = pipeline.first_row + band * TILE_ROWS;
+          gradient_tile(count).template write<Element>(row, step.column, d_scores[band]);
+        }
+      };
+      if (view.meets()) {
+        pipeline.gradients(scores, d_scores, values, step, view);
+        post_gradients();
+        add_weighted<Element>(d_k, d_scores, step.q());
+        add_weighted<Element>(d_v, scores, step.d_out());
+      } else {
+        post_gradients();
+      }
+
+      if (adds && !adds_first) add_to_d_q(params, count - 1);
+      count += step.column != 0;
+    };
+    pipeline.run(before, body);
+
+    if (count) {
+      if (awaits) await_turn(params, note(count - 1));
+      __syncthreads();
+      add_to_d_q(params, count - 1);
+      __syncthreads();
+      if (hands_on) hand_on(params, note(count - 1));
+    }
+    pipeline.finish(d_k, d_v);
+  }
+};
+
+}  // namespace
+
+DEFINE_VARIANT(sm80_backward_fused, AttentionParams, 64, 64, plain, Variant::Plain)
+DEFINE_VARIANT(sm80_backward_fused, AttentionParams, 128, 128, plain, Variant::Plain)

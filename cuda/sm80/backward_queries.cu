@@ -1,0 +1,74 @@
+// The split backward pass's dQ = dS K, with dP and S computed again: three products.
+#include "common/instances.cuh"
+#include "common/sums.cuh"
+#include "sm80/stream_keys.cuh"
+
+namespace {
+
+// src/device/cuda/sm80.rs mirrors the tiles, and the shared memory that these need.
+template <int QK_DIM>
+constexpr StreamSizes SIZES = QK_DIM == 64    ? StreamSizes{2, 48}
+                              : QK_DIM == 128 ? StreamSizes{2, 32}
+                              : QK_DIM == 192 ? StreamSizes{1, 64}
+                                              : StreamSizes{1, 32};
+
+template <class Element, int QK_DIM, int V_DIM, Variant VARIANT>
+struct Kernel {
+  static constexpr int BANDS = SIZES<QK_DIM>.tiles;
+  // The options need registers of their own.
+  static constexpr int KEYS = VARIANT == Variant::Plain ? SIZES<QK_DIM>.keys
+                              : QK_DIM == 128           ? 16
+                                                        : 32;
+  using Pipeline = StreamKeys<BANDS, KEYS>;
+  using Scores = ScoreTile<VARIANT, Rows::Queries>;
+  static constexpr int THREADS = Pipeline::THREADS;
+
+  static DEVICE void run(const AttentionParams& params) {
+    const Tile<Pipeline::ROWS, QK_DIM> q = {shared_base()};
+    const Tile<Pipeline::ROWS, V_DIM> d_out = {q.address + q.BYTES};
+    const Tile<KEYS, QK_DIM> k = {d_out.address + d_out.BYTES};
+    const Tile<KEYS, V_DIM> v = {k.address + k.BYTES};
+    const Pipeline pipeline(params);
+    pipeline.load_queries(d_out, params.d_out);
+    pipeline.load_queries(q, params.q);
+
+    float2 statistics[BANDS][2];
+    u64 extreme = 0;
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      const TileStatistics* tile = params.statistics + pipeline.tile(band).slot(params.packing);
+      for (int half = 0; half < 2; ++half) {
+        statistics[band][half] = row_statistics(tile, row_of(half));
+      }
+      extreme |= load_global(reinterpret_cast<const u64*>(tile->extreme));
+    }
+
+    float d_q[BANDS][QK_DIM / 2] = {};
+    pipeline.run(
+        v, params.v, k, params.k,
+        [&](auto& d_scores) {
+          add_dots<Element>(d_scores, bands_of<BANDS>(d_out, first_warp_row()), v);
+        },
+        [&](auto& d_scores, int first_key, View<KEYS> view) {
+          float scores[BANDS][KEYS / 2] = {};
+          add_dots<Element>(scores, bands_of<BANDS>(q, first_warp_row()), k);
+#pragma unroll
+          for (int band = 0; band < BANDS; ++band) {
+            Scores{params, pipeline.tile(band), first_key, row_of(0)}.gradients(
+                scores[band], d_scores[band], [&] { view.hide(scores[band], band); }, extreme != 0,
+                [&](int i) { return statistics[band][half_of(i)]; }, [] {});
+          }
+          add_weighted<Element>(d_q, d_scores, k);
+        });
+
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      finish_d_q(params, pipeline.tile(band), d_q[band]);
+      pipeline.template store_queries<Element>(params.d_q, q, band, d_q[band]);
+    }
+  }
+};
+
+}  // namespace
+
+DEFINE_ALL_INSTANCES(sm80_backward_queries, AttentionParams)

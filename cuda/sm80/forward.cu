@@ -1,0 +1,59 @@
+// out = softmax(Q K^T) V, and LSE.
+#include "common/instances.cuh"
+#include "common/sums.cuh"
+#include "sm80/stream_keys.cuh"
+
+namespace {
+
+// src/device/cuda/sm80.rs mirrors the tiles, and the shared memory that these need.
+template <int QK_DIM>
+constexpr StreamSizes SIZES = QK_DIM <= 128   ? StreamSizes{2, 64}
+                              : QK_DIM == 192 ? StreamSizes{2, 48}
+                                              : StreamSizes{1, 48};
+
+template <class Element, int QK_DIM, int V_DIM, Variant VARIANT>
+struct Kernel {
+  static constexpr int BANDS = SIZES<QK_DIM>.tiles;
+  // The options need registers of their own.
+  static constexpr int KEYS = VARIANT == Variant::Plain ? SIZES<QK_DIM>.keys : 32;
+  using Pipeline = StreamKeys<BANDS, KEYS>;
+  using Scores = ScoreTile<VARIANT, Rows::Queries>;
+  static constexpr int THREADS = Pipeline::THREADS;
+
+  static DEVICE void run(const AttentionParams& params) {
+    const Tile<Pipeline::ROWS, QK_DIM> q = {shared_base()};
+    const Tile<KEYS, QK_DIM> k = {q.address + q.BYTES};
+    const Tile<KEYS, V_DIM> v = {k.address + k.BYTES};
+    const Pipeline pipeline(params);
+    pipeline.load_queries(q, params.q);
+
+    Softmax<(V_DIM > 64)> softmax[BANDS];
+    float out[BANDS][V_DIM / 2] = {};
+    pipeline.run(
+        k, params.k, v, params.v,
+        [&](auto& scores) { add_dots<Element>(scores, bands_of<BANDS>(q, first_warp_row()), k); },
+        [&](auto& scores, int first_key, View<KEYS> view) {
+#pragma unroll
+          for (int band = 0; band < BANDS; ++band) {
+            Scores{params, pipeline.tile(band), first_key, row_of(0)}.weights(
+                scores[band], softmax[band], [&] { view.hide(scores[band], band); });
+            softmax[band].rescale(out[band]);
+          }
+          add_weighted<Element>(out, scores, v);
+        });
+
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      Blend blends[2];
+      blend_rows(params, pipeline.tile(band), softmax[band], blends);
+      store_lse(params, pipeline.tile(band), blends);
+      finish_out(params, pipeline.tile(band), blends, Scores::gain(params), out[band]);
+      const Tile<Pipeline::ROWS, V_DIM> stage = {q.address};
+      pipeline.template store_queries<Element>(params.out, stage, band, out[band]);
+    }
+  }
+};
+
+}  // namespace
+
+DEFINE_ALL_INSTANCES(sm80_forward, AttentionParams)
