@@ -61,7 +61,8 @@ class Kernel:
         self.predecessors: list[list[int]] = [[] for _ in self.code]
         for i, instruction in enumerate(self.code):
             targets = []
-            if instruction.kind == "BRA":
+            # ptxas leaves some loops with a call that never returns.
+            if instruction.kind == "BRA" or instruction.opcode.startswith("CALL.REL"):
                 targets.append(index_at[int(instruction.operands[-1], 16)])
             conditional = instruction.predicated or len(instruction.operands) > 1
             if i + 1 < len(self.code) and (conditional or instruction.kind not in ("BRA", "EXIT")):
