@@ -18,8 +18,8 @@ use crate::{Config, Documents, Error, Result};
 ///
 /// let documents = Documents::from_lengths(&[60, 10, 50, 30, 20])?;
 /// let partition = Partition::new(&documents, &[&Config::new(8, 2, 64).causal()], 100, 2)?;
-/// let [first] = partition.micro_batches(0)? else { panic!() };
-/// assert_eq!(first.indices(), [0, 1]);
+/// assert_eq!(partition.micro_batches(0)?[0].indices(), [2, 3, 4]); // 1,950 query-key pairs
+/// assert_eq!(partition.micro_batches(1)?[0].indices(), [0, 1]); // 1,885
 /// # Ok::<(), ringattn::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
