@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,6 +21,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PRODUCTS = {"sm90_": "HGMMA", "sm80_": "HMMA"}
 LOADS = ("LDSM", "LDS", "LDG")
 SPILLS = ("LDL", "STL")
+# Registers written, by an opcode's suffix.
+WIDTHS = {"2": 2, "64": 2, "WIDE": 2, "4": 4, "128": 4}
 # What gives each option away: its instruction, or a multiplier of the hash.
 OPTION_MARKS = {"softcap": "MUFU.TANH", "dropout": "0x7feb352d"}
 
@@ -37,13 +40,20 @@ class Instruction:
     def kind(self) -> str:
         return self.opcode.split(".")[0]
 
-    def writes(self, register: int) -> bool:
+    @cached_property
+    def written(self) -> range:
+        """The numbers of the registers that it writes."""
         first = re.fullmatch(r"R(\d+)", self.operands[0])
         if not first:
-            return False
-        widths = {"4": 4, "128": 4, "2": 2, "64": 2, "WIDE": 2}
-        width = max(widths.get(suffix, 1) for suffix in self.opcode.split("."))
-        return 0 <= register - int(first[1]) < width
+            return range(0)
+        suffixes = self.opcode.split(".")[1:]
+        if self.kind == "HGMMA":
+            width = int(suffixes[0].split("x")[1]) // 2
+        elif self.opcode == "CS2R":
+            width = 2
+        else:
+            width = max((WIDTHS.get(suffix, 1) for suffix in suffixes), default=1)
+        return range(int(first[1]), int(first[1]) + width)
 
 
 class Kernel:
@@ -95,7 +105,7 @@ class Kernel:
             if i in seen:
                 continue
             seen.add(i)
-            if self.code[i].writes(register):
+            if register in self.code[i].written:
                 found.add(i)
             else:
                 pending += self.predecessors[i]

@@ -42,6 +42,8 @@ class Faults(unittest.TestCase):
             ("MUFU.EX2 R24, R24", "LDL R3, [R1]", "1 spills in the math loop at 0x30"),
             ("NOP", "STL [R1], R3", "1 spills in the math loop at 0x30"),
             ("MUFU.EX2 R24", "MUFU.EX2 R102", "the loop overwrites R102, an operand at 0x40"),
+            ("MUFU.EX2 R24", "CS2R R99", "the loop overwrites R100, an operand at 0x40"),
+            ("BF16 R56", "BF16 R72", "the loop overwrites R100, an operand at 0x40"),
             ("MUFU.EX2", "MUFU.TANH", "softcap is in a plain kernel"),
             ("NOP", "IMAD R3, R3, 0x7feb352d, RZ", "dropout is in a plain kernel"),
             ("_plain", "_general", "softcap is missing"),
