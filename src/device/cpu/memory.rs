@@ -25,9 +25,28 @@ pub(super) fn per_head(address: u64, heads: usize) -> Raw {
     Raw::statistic(address, 1, heads)
 }
 
+/// Asks for the same head a few rows on. Rows lie too far apart for the processor to foresee them,
+/// and on short documents waiting for them takes as long as the products.
+#[inline]
+fn prefetch(tensor: &Raw, at: u64) {
+    const ROWS_AHEAD: usize = 8;
+    let size = tensor.dtype.size();
+    let ahead = pointer::<i8>(at).wrapping_add(tensor.row_stride.wrapping_mul(ROWS_AHEAD * size));
+    for _line in
+        (0..(tensor.dim * size).min(1024)).step_by(64).map(|offset| ahead.wrapping_add(offset))
+    {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has the instruction, and it faults on no address.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line);
+        }
+    }
+}
+
 pub(super) unsafe fn load(tensor: &Raw, row: usize, head: usize, to: &mut [f32]) {
     debug_assert!(row < tensor.rows && head < tensor.heads);
     let (at, dim) = (tensor.address_of(row, head), tensor.dim);
+    prefetch(tensor, at);
     // SAFETY: these are the elements that the caller vouches for.
     unsafe {
         match tensor.dtype {
@@ -41,6 +60,7 @@ pub(super) unsafe fn load(tensor: &Raw, row: usize, head: usize, to: &mut [f32])
 pub(super) unsafe fn store(tensor: &Raw, row: usize, head: usize, from: &[f32]) {
     debug_assert!(row < tensor.rows && head < tensor.heads);
     let (at, dim) = (tensor.address_of(row, head), tensor.dim);
+    prefetch(tensor, at);
     // SAFETY: these are the elements that the caller vouches for.
     unsafe {
         match tensor.dtype {

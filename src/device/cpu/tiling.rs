@@ -17,6 +17,8 @@ use crate::plan::span::Span;
 const PANEL_ROWS: usize = 1024;
 /// Few enough rows to follow a causal edge closely.
 const PATCH_ROWS: usize = 96;
+/// Products over fewer rows cost more to start than they save.
+const LEAST_PATCH_ROWS: usize = 12;
 /// Keeps a chunk and a patch's scores in the second-level cache.
 pub(super) const CHUNK_KEYS: usize = 256;
 
@@ -100,8 +102,7 @@ impl Tiling {
         sights: &'a [Sight],
         chunk: &'a Range<usize>,
     ) -> impl Iterator<Item = Patch<'a>> {
-        let strip = |sight: &Sight| sight.query / self.patch_queries;
-        sights.chunk_by(move |a, b| strip(a) == strip(b)).filter_map(move |sights| {
+        self.strips(sights).filter_map(move |sights| {
             let met = sights.iter().filter_map(|sight| {
                 let keys = overlap(&sight.keys, chunk);
                 (!keys.is_empty()).then_some((sight.query..sight.query + 1, keys))
@@ -111,6 +112,23 @@ impl Tiling {
             let columns = keys.start - chunk.start..keys.end - chunk.start;
             let lines = columns.start / LINE * LINE..columns.end.next_multiple_of(LINE);
             Some(Patch { rows: row(queries.start)..row(queries.end), columns, lines, sights })
+        })
+    }
+
+    /// Groups sights by patch. One also ends where its queries' keys do, as at a document's end.
+    fn strips<'a>(&self, mut sights: &'a [Sight]) -> impl Iterator<Item = &'a [Sight]> {
+        std::iter::from_fn(move || {
+            let first = sights.first()?.query;
+            let ends_between = |pair: &[Sight]| {
+                let (queries, is_apart) =
+                    (pair[1].query - first, pair[0].keys.end <= pair[1].keys.start);
+                let has_enough = queries * self.problem.group >= LEAST_PATCH_ROWS;
+                pair[0].query != pair[1].query
+                    && (queries >= self.patch_queries || is_apart && has_enough)
+            };
+            let length =
+                sights.windows(2).position(ends_between).map_or(sights.len(), |last| last + 1);
+            sights.split_off(..length)
         })
     }
 
