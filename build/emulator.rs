@@ -32,6 +32,8 @@ pub fn build() -> Result<()> {
                 .is_ok_and(|t| t.starts_with("x86"))
                 .then_some("-fcf-protection=none"),
         );
+        // Lets calls within a file be inlined, although the code is position independent.
+        command.arg("-fvisibility=hidden");
         command.args(vector_extensions()).args(arguments);
         Job { command, sources, extension: "o" }
     };

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "emulator/machine.h"
+#include "emulator/memory.h"
 
 namespace emulator {
 namespace {
@@ -26,36 +26,6 @@ void complete_phase(Block& block, Barrier& barrier) {
 }
 
 }  // namespace
-
-bool converge(const char* instruction, Place place) {
-  Thread& thread = this_thread();
-  Warp& warp = *thread.warp;
-  if (warp.converged) {
-    const Thread& other = warp.threads[__builtin_ctz(warp.converged)];
-    if (other.instruction != instruction) {
-      fault(place, "divergent warp: this lane is at %s, and lane %d at %s (%s:%d)", instruction,
-            other.lane, other.instruction, other.place.file, other.place.line);
-    }
-  }
-  warp.converged |= 1u << thread.lane;
-  if (warp.converged != warp.alive) {
-    suspend(instruction, place);
-    // The bit is still set if the lanes that it waited for have exited instead.
-    if (!(warp.converged >> thread.lane & 1)) return false;
-  }
-  warp.runnable = warp.alive;
-  warp.converged = 0;
-  warp.first_lane = warp.block->launch->random() % LANES;
-  return true;
-}
-
-bool converge_all(const char* instruction, Place place) {
-  const bool last = converge(instruction, place);
-  if (last && this_warp().alive != ALL_LANES) {
-    fault(place, "divergent warp: %s needs lanes that have exited", instruction);
-  }
-  return last;
-}
 
 void converge_warp(Place place) { converge("__syncwarp", place); }
 

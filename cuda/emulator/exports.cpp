@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "emulator/machine.h"
+#include "emulator/scheduler.h"
 
 namespace emulator {
 namespace {

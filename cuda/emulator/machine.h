@@ -99,7 +99,7 @@ struct Mailbox {
   u32 addresses[MAX_COLUMNS / 16][LANES];
   u16 loaded[MAX_COLUMNS / 4][8][8], stored[4][8][8];
   PackedA a;
-  u32 b[MAX_COLUMNS][8];
+  u32 b[MAX_COLUMNS / 8][LANES][2];
   Column d[MAX_COLUMNS];
 };
 
@@ -205,48 +205,5 @@ inline Thread& this_thread() { return *static_cast<Thread*>(running); }
 inline Warp& this_warp() { return *this_thread().warp; }
 inline Block& this_block() { return *this_warp().block; }
 inline Launch& this_launch() { return *this_block().launch; }
-
-// scheduler.cpp
-
-// Returns the fault, or nothing.
-std::string run(const Request&);
-[[noreturn]] __attribute__((format(printf, 2, 3), cold)) void fault(Place, const char* format, ...);
-// Stops this thread until another wakes it.
-void suspend(const char* instruction, Place);
-void wake(Warp&, u32 lanes);
-// Now and then lets other warps overtake this one, at a point where they have just been released.
-void maybe_yield();
-
-// barriers.cpp
-
-// Waits for the warp's other lanes. True in the last to come, which runs on before any other.
-bool converge(const char* instruction, Place);
-// As `converge`, for instructions that need all 32 lanes.
-bool converge_all(const char* instruction, Place);
-void release_if_complete(Block&, NamedBarrier&);
-Barrier& barrier_at(u32 address, Place);
-void note_barrier_progress(Barrier&, Place);
-
-// memory.cpp
-
-void check_shared(u32 address, u32 bytes, u32 alignment, Place);
-// Makes a chunk the destination of an asynchronous copy, and later completes the copy.
-void reserve_chunk(Block&, u32 address, Place);
-void land(Block&, const Piece&, u32 size);
-[[noreturn]] void fault_unsettled(u32 address, Place);
-
-// The chunk that a store or product, begun at `started_at`, is reading now that it must finish.
-inline const char* read_asynchronously(Block& block, u32 address, u32 started_at, Place place) {
-  if (address - SHARED_BASE >= block.launch->shared_bytes) check_shared(address, 1, 1, place);
-  if (block.chunk_at(address).settled_at >= started_at) fault_unsettled(address, place);
-  return block.bytes_at(address);
-}
-
-// Swizzling acts on the address itself. A `width` of 16 bytes is no swizzle.
-inline u32 swizzled(u32 address, u32 width) { return address ^ (address >> 3 & (width - 16)); }
-
-// tma.cpp
-
-void write_to_global(const Store&);
 
 }  // namespace emulator

@@ -3,9 +3,22 @@
 
 #include <cstring>
 
+#include "emulator/memory.h"
 #include "emulator/product.h"
 
 namespace emulator {
+namespace {
+
+void transpose(u16 (&matrix)[8][8]) {
+  u16 copy[8][8];
+  memcpy(copy, matrix, sizeof copy);
+  for (int row = 0; row < 8; ++row) {
+#pragma GCC unroll 8
+    for (int column = 0; column < 8; ++column) matrix[column][row] = copy[row][column];
+  }
+}
+
+}  // namespace
 
 void load_matrices(u32* to, const u32* from, int count, bool transposed, Place place) {
   const int lane = this_thread().lane;
@@ -14,31 +27,24 @@ void load_matrices(u32* to, const u32* from, int count, bool transposed, Place p
   if (converge_all("ldmatrix", place)) {
     for (int i = 0; i < count; ++i) {
       for (int row = 0; row < LANES; ++row) {
-        const void* source = shared_to_read(mailbox.addresses[i][row], 16, 16, place);
+        const void* source = access_shared(mailbox.addresses[i][row], 16, 16, false, place);
         memcpy(mailbox.loaded[4 * i + row / 8][row % 8], source, 16);
       }
     }
+    for (int i = 0; transposed && i < 4 * count; ++i) transpose(mailbox.loaded[i]);
   }
-  const int across = lane / 4, along = lane % 4 * 2;
-  for (int i = 0; i < 4 * count; ++i) {
-    const auto& matrix = mailbox.loaded[i];
-    to[i] = transposed ? matrix[along][across] | u32(matrix[along + 1][across]) << 16
-                       : matrix[across][along] | u32(matrix[across][along + 1]) << 16;
-  }
+  for (int i = 0; i < 4 * count; ++i) to[i] = reinterpret_cast<const u32*>(mailbox.loaded[i])[lane];
 }
 
 void store_matrices(u32 to, const u32* from, bool transposed, Place place) {
-  const int lane = this_thread().lane, across = lane / 4, along = lane % 4 * 2;
+  const int lane = this_thread().lane;
   Mailbox& mailbox = *this_warp().mailbox;
   mailbox.addresses[0][lane] = to;
-  for (int i = 0; i < 4; ++i) {
-    auto& matrix = mailbox.stored[i];
-    (transposed ? matrix[along][across] : matrix[across][along]) = from[i];
-    (transposed ? matrix[along + 1][across] : matrix[across][along + 1]) = from[i] >> 16;
-  }
+  for (int i = 0; i < 4; ++i) reinterpret_cast<u32*>(mailbox.stored[i])[lane] = from[i];
   if (!converge_all("stmatrix", place)) return;
+  for (int i = 0; transposed && i < 4; ++i) transpose(mailbox.stored[i]);
   for (int row = 0; row < LANES; ++row) {
-    void* destination = shared_to_write(mailbox.addresses[0][row], 16, 16, place);
+    void* destination = access_shared(mailbox.addresses[0][row], 16, 16, true, place);
     memcpy(destination, mailbox.stored[row / 8][row % 8], 16);
   }
 }
@@ -47,17 +53,19 @@ void multiply_in_warp(float* d, const u32* a, const u32* b, int columns, bool bf
                       Place place) {
   const int lane = this_thread().lane;
   Mailbox& mailbox = *this_warp().mailbox;
-  deposit(mailbox.a, lane, a);
-  for (int i = 0; i < columns / 4; ++i)
-    mailbox.b[i / 2 * 8 + lane / 4][i % 2 * 4 + lane % 4] = b[i];
+  // Both operands get the same order of k, which keeps a lane's registers of B together.
+  for (int i = 0; i < 4; ++i) mailbox.a.pairs[lane % 4 * 2 + i / 2][lane / 4 + i % 2 * 8] = a[i];
+  for (int i = 0; i < columns / 8; ++i) memcpy(mailbox.b[i][lane], b + 2 * i, 2 * sizeof(u32));
   if (converge_all("mma", place)) {
     Operands& wide = *this_launch().operands;
     widen(wide.a, mailbox.a, bfloat16);
     widen(wide.b, mailbox.b, 16 * columns, bfloat16);
-    memset(mailbox.d, 0, columns * sizeof(Column));
-    multiply(mailbox.d, wide.a, wide.b, columns, Major::K);
+    multiply(mailbox.d, wide.a, wide.b, columns, Major::K, false);
+    for (int column = 0; column < columns; column += 8) deal_to_lanes(mailbox.d + column);
   }
-  for_each_cell(d, mailbox.d, columns, lane, [](float& sum, float cell) { sum += cell; });
+  for (int i = 0; i < columns / 8; ++i) {
+    reinterpret_cast<Quad*>(d)[i] += dealt_registers(mailbox.d + 8 * i, lane);
+  }
 }
 
 }  // namespace emulator

@@ -3,30 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "emulator/machine.h"
+#include "emulator/memory.h"
 
 namespace emulator {
 namespace {
-
-char* access_shared(u32 address, u32 bytes, u32 alignment, bool writes, Place place) {
-  check_shared(address, bytes, alignment, place);
-  Warp& warp = this_warp();
-  Block& block = *warp.block;
-  const u32 bit = 1u << warp.index;
-  for (u32 at = address & -CHUNK_BYTES; at < address + bytes; at += CHUNK_BYTES) {
-    Chunk& chunk = block.chunk_at(at);
-    if (chunk.incoming) {
-      fault(place, "missing wait: a copy to byte %u of shared memory is still under way",
-            at - SHARED_BASE);
-    }
-    if (!((chunk.unfenced_readers | chunk.unfenced_writers) & bit)) {
-      warp.unfenced_chunks.push_back(at);
-    }
-    (writes ? chunk.unfenced_writers : chunk.unfenced_readers) |= bit;
-    if (writes) chunk.settled_at = Chunk::UNSETTLED;
-  }
-  return block.bytes_at(address);
-}
 
 [[noreturn]] void fault_unfenced(u32 address, Place place) {
   const Chunk& chunk = this_block().chunk_at(address);
@@ -45,16 +25,6 @@ void expect_bytes(Chunk& chunk, u32 address, u32 bytes, Place place) {
 }
 
 }  // namespace
-
-void check_shared(u32 address, u32 bytes, u32 alignment, Place place) {
-  const u32 offset = address - SHARED_BASE, size = this_launch().shared_bytes;
-  if (u64(offset) + bytes > size) {
-    fault(place, "out of bounds: %u bytes at byte %d of %u of shared memory", bytes, offset, size);
-  }
-  if (address & (alignment - 1)) {
-    fault(place, "misaligned: byte %u of shared memory is no multiple of %u", offset, alignment);
-  }
-}
 
 void check_global(const void* pointer, size_t bytes, size_t alignment, Place place) {
   Launch& launch = this_launch();

@@ -10,23 +10,19 @@ void widen(float* to, const void* from, int count, bool bfloat16);
 
 void widen(Column (&to)[16], const PackedA& from, bool bfloat16);
 
-// d += a b, for b of 16 × `columns`, stored with the `major` axis contiguous.
-void multiply(Column* d, const Column (&a)[16], const float* b, int columns, Major major);
+// d = a b, plus d if `accumulate`. b is 16 × `columns`, with the `major` axis contiguous.
+void multiply(Column* d, const Column (&a)[16], const float* b, int columns, Major major,
+              bool accumulate);
 
-inline void deposit(PackedA& a, int lane, const u32* registers) {
-  for (int i = 0; i < 4; ++i) a.pairs[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = registers[i];
-}
+// The registers in which a lane holds its part of eight columns.
+using Quad = float __attribute__((vector_size(16), aligned(4)));
 
-// Calls `visit(register, cell)` for each of a lane's accumulator registers.
-template <class Visit>
-void for_each_cell(float* registers, Column* d, int columns, int lane, Visit visit) {
-  float* cells = reinterpret_cast<float*>(d + lane % 4 * 2) + lane / 4;
-  for (int column = 0; column < columns; column += 8, registers += 4, cells += 8 * 16) {
-    visit(registers[0], cells[0]);
-    visit(registers[1], cells[16]);
-    visit(registers[2], cells[8]);
-    visit(registers[3], cells[24]);
-  }
+// Reorders eight columns in place so that each lane's registers lie together, and back.
+void deal_to_lanes(Column* eight);
+void collect_from_lanes(Column* eight);
+
+inline Quad& dealt_registers(Column* eight, int lane) {
+  return reinterpret_cast<Quad*>(eight)[lane % 4 * 8 + lane / 4];
 }
 
 }  // namespace emulator

@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "emulator/machine.h"
+#include "emulator/memory.h"
 
 namespace emulator {
 
@@ -61,11 +61,6 @@ void wake_spinners(Launch& launch) {
   }
 }
 
-Thread& next_lane(Warp& warp) {
-  const u64 twice = u64(warp.runnable) << LANES | warp.runnable;
-  return warp.threads[(warp.first_lane + __builtin_ctzll(twice >> warp.first_lane)) % LANES];
-}
-
 // Null if none can run.
 Warp* take_random_warp(Launch& launch) {
   std::vector<Warp*>& warps = launch.runnable_warps;
@@ -75,27 +70,6 @@ Warp* take_random_warp(Launch& launch) {
   warps.pop_back();
   warp->first_lane = launch.random() % LANES;
   return warp;
-}
-
-void switch_to(Thread& next) {
-  Thread& previous = this_thread();
-  if (&next == &previous) return;
-  running = &next;
-  ringattn_switch_fiber(&previous.fiber, next.fiber);
-}
-
-__attribute__((noinline)) Warp& choose_other_warp(Warp& current) {
-  Launch& launch = *current.block->launch;
-  if (launch.runnable_warps.empty() && ++launch.idle_rounds < IDLE_ROUNDS_IN_DEADLOCK) {
-    wake_spinners(launch);
-    if (current.runnable) launch.runnable_warps.push_back(&current);
-  }
-  Warp* next = take_random_warp(launch);
-  if (!next) {
-    launch.fault = describe_deadlock(launch);
-    return_to_host();
-  }
-  return *next;
 }
 
 void check_thread_is_done(Thread& thread) {
@@ -212,13 +186,18 @@ void fault(Place place, const char* format, ...) {
   return_to_host();
 }
 
-void suspend(const char* instruction, Place place) {
-  Thread& thread = this_thread();
-  Warp& warp = *thread.warp;
-  thread.instruction = instruction;
-  thread.place = place;
-  warp.runnable &= ~(1u << thread.lane);
-  switch_to(next_lane(warp.runnable ? warp : choose_other_warp(warp)));
+Warp& choose_other_warp(Warp& current) {
+  Launch& launch = *current.block->launch;
+  if (launch.runnable_warps.empty() && ++launch.idle_rounds < IDLE_ROUNDS_IN_DEADLOCK) {
+    wake_spinners(launch);
+    if (current.runnable) launch.runnable_warps.push_back(&current);
+  }
+  Warp* next = take_random_warp(launch);
+  if (!next) {
+    launch.fault = describe_deadlock(launch);
+    return_to_host();
+  }
+  return *next;
 }
 
 void wake(Warp& warp, u32 lanes) {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "emulator/machine.h"
+#include "emulator/memory.h"
 
 namespace emulator {
 namespace {

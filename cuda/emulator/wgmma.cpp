@@ -3,7 +3,9 @@
 // other.
 
 #include <cstring>
+#include <utility>
 
+#include "emulator/memory.h"
 #include "emulator/product.h"
 
 namespace emulator {
@@ -71,13 +73,16 @@ void compute(Product& product) {
   widen(wide.b, wide.gathered, 16 * wgmma.columns, wgmma.bfloat16);
 
   Accumulator& sums = *product.accumulator;
-  if (!wgmma.accumulate) memset(sums.values, 0, wgmma.columns * sizeof(Column));
-  multiply(sums.values, wide.a, wide.b, wgmma.columns, wgmma.b_major);
+  for (int column = 0; product.opens_accumulator && column < sums.columns; column += 8) {
+    collect_from_lanes(sums.values + column);
+  }
+  multiply(sums.values, wide.a, wide.b, sums.columns, wgmma.b_major, wgmma.accumulate);
   if (--sums.unfinished) return;
+  for (int column = 0; column < sums.columns; column += 8) deal_to_lanes(sums.values + column);
   for (int lane = 0; lane < LANES; ++lane) {
-    for_each_cell(sums.registers[lane], sums.values, sums.columns, lane,
-                  [](float& result, float cell) { result = cell; });
-    sums.registers[lane] = nullptr;
+    Quad* registers = reinterpret_cast<Quad*>(std::exchange(sums.registers[lane], nullptr));
+    for (int i = 0; i < sums.columns / 8; ++i)
+      registers[i] = dealt_registers(sums.values + 8 * i, lane);
   }
 }
 
@@ -112,14 +117,16 @@ void start_product(float* d, const u32* a_registers, const Wgmma& wgmma, Place p
       first.accumulate != wgmma.accumulate) {
     fault(place, "divergent warp: lanes disagree about a wgmma");
   }
-  if (a_registers) deposit(product.a, thread.lane, a_registers);
+  for (int i = 0; a_registers && i < 4; ++i) {
+    product.a.pairs[thread.lane % 4 + i / 2 * 4][thread.lane / 4 + i % 2 * 8] = a_registers[i];
+  }
   if (!product.opens_accumulator) return;
 
   if (!thread.products_fenced) fault(place, "missing wgmma_fence since the last wait");
   product.accumulator->registers[thread.lane] = d;
-  if (wgmma.accumulate) {
-    for_each_cell(d, product.accumulator->values, wgmma.columns, thread.lane,
-                  [](float sum, float& cell) { cell = sum; });
+  for (int i = 0; wgmma.accumulate && i < wgmma.columns / 8; ++i) {
+    dealt_registers(product.accumulator->values + 8 * i, thread.lane) =
+        reinterpret_cast<Quad*>(d)[i];
   }
   memset(d, POISON, wgmma.columns / 2 * sizeof(float));
 }
