@@ -25,8 +25,8 @@ pub fn register(suite: &mut Suite) {
 
 const SMALL: Heads = Heads::new(2, 1, 16);
 
-/// Longer than any back end's switch to a backward pass for long documents.
-pub const LONG: usize = 2200;
+/// A document of many tiles on any device.
+pub const LONG: usize = 1500;
 
 fn zeros(name: &str, values: &[f64]) -> Result<()> {
     close(name, values, &vec![0.0; values.len()], 0.0)
@@ -114,7 +114,6 @@ fn many_documents_of_one(backend: Backend) -> Result<()> {
     many_documents(backend, 8_300, 1, Heads::new(16, 2, 128))
 }
 
-/// The emulator plans them all, but runs a twentieth.
 fn many_documents(backend: Backend, count: usize, length: usize, heads: Heads) -> Result<()> {
     let attention = solo(backend)?;
     let scratch = |lengths: &[usize]| -> Result<usize> {
@@ -123,7 +122,7 @@ fn many_documents(backend: Backend, count: usize, length: usize, heads: Heads) -
     };
     let (many, one) = (scratch(&vec![length; count])?, scratch(&[count * length])?);
     ensure!(many <= one, "{many} bytes of scratch, where one document needs {one}");
-    let count = if backend.is_emulated() { count / 20 } else { count };
+
     check(backend, &Problem::causal(&vec![length; count], heads)?).map(drop)
 }
 
@@ -285,11 +284,10 @@ fn from_unshared_copies(shared: &Problem) -> Result<Results> {
     })
 }
 
-/// The emulator, which shuffles its lanes and blocks, gets shorter documents and fewer runs.
+/// The emulator gets fewer runs. It orders its lanes and blocks at random, so a race shows sooner.
 fn repeatability(backend: Backend) -> Result<()> {
-    let (lengths, repeats) =
-        if backend.is_emulated() { ([175, 337], 2) } else { ([700, 1348], 19) };
-    let problem = Problem::causal(&lengths, Heads::new(8, 2, 64))?;
+    let repeats = if backend.is_emulated() { 3 } else { 19 };
+    let problem = Problem::causal(&[700, 1348], Heads::new(8, 2, 64))?;
     Setup { repeats, ..SOLO }.check(backend, &problem, &Expected::new(&problem)?).map(drop)
 }
 

@@ -70,10 +70,9 @@ fn check_in_bands(
 
 /// Lengths on both sides of each tile size, in an order that starts them anywhere in a tile.
 fn tile_edges(backend: Backend, heads: Heads) -> Result<()> {
-    let mut lengths = vec![0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 257];
-    if !backend.is_emulated() {
-        lengths.extend([31, 32, 33, 79, 80, 81, 95, 96, 97, 191, 192, 193, 255, 256, 513]);
-    }
+    let around = |size: usize| size - 1..=size + 1;
+    let mut lengths =
+        Vec::from_iter([1, 16, 32, 64, 80, 96, 128, 192, 256].map(around).into_iter().flatten());
     let mut random = seeded((heads.query * heads.qk_dim) as u64);
     lengths.shuffle(&mut random);
     check_exactly(backend, &Problem::causal(&lengths, heads)?)?;

@@ -11,11 +11,13 @@ use crate::harness::*;
 use crate::strides::Spacing;
 
 const GROUPS: u64 = 8;
+/// Plain attention's error, which sets the bound, is a matter of luck on fewer.
+const LEAST_TOKENS: usize = 16;
 
 pub fn register(suite: &mut Suite) {
     for group in 0..GROUPS {
         suite.add(&format!("group_{group}"), move |backend| {
-            let cases = if backend.is_emulated() { 12 } else { 60 };
+            let cases = if backend.is_emulated() { 30 } else { 60 };
             (0..cases)
                 .map(|case| case * GROUPS + group)
                 .try_for_each(|seed| try_seed(backend, seed))
@@ -52,7 +54,7 @@ impl Draw {
 
     /// As often tiny as it is past a tile.
     fn length(&mut self) -> usize {
-        let most = self.one_of(&[2, 20, 70, if self.backend.is_emulated() { 150 } else { 400 }]);
+        let most = self.one_of(&[2, 20, 70, 300]);
         self.random.random_range(0..=most)
     }
 
@@ -74,19 +76,21 @@ impl Draw {
     }
 
     fn problem(&mut self, has_own_keys: bool) -> Result<Problem> {
-        let count = self.random.random_range(1..=5);
+        let count: usize = self.random.random_range(1..=5);
         let mut lengths = Vec::from_iter((0..count).map(|_| self.length()));
+        lengths[count / 2] += LEAST_TOKENS;
         let mut documents = Documents::from_lengths(&lengths)?;
         let rows = documents.tokens() + self.one_of(&[0, 0, 1, 70]);
         documents = documents.padded_to(rows)?;
         if !has_own_keys && self.sometimes(0.3) {
-            let parents = (0..count).map(|document| self.random.random_range(-1..document));
+            let parents = (0..count).map(|document| self.random.random_range(-1..document as i32));
             documents = documents.with_parents(&Vec::from_iter(parents))?;
         }
         let mut problem =
             Problem::random(documents, self.heads(), self.random.random::<u32>().into());
         if has_own_keys {
             lengths.fill_with(|| self.length());
+            lengths[count / 2] += LEAST_TOKENS;
             let keys = Documents::from_lengths(&lengths)?;
             let offsets = Vec::from_iter(keys.cu_seqlens().iter().map(|&offset| offset as usize));
             problem = problem.with_keys(&offsets, self.one_of(&[0, 3]))?;

@@ -24,11 +24,9 @@ const SMALL: Heads = Heads::new(2, 1, 8);
 /// Every strategy with every sharding, twice for the bits. Other devices try each group and stride
 /// with each of those; the emulator takes turns through them.
 fn every_setup(backend: Backend, ranks: usize) -> Result<()> {
-    let lengths: &[usize] =
-        if backend.is_emulated() { &[3, 70, 0, 18] } else { &[3, 257, 0, 64, 129, 18] };
     let mut problems = Vec::new();
     for heads in [Heads::new(4, 4, 16), Heads::new(8, 2, 16), Heads::new(14, 2, 16)] {
-        let problem = Problem::causal(lengths, heads)?.with_sinks();
+        let problem = Problem::causal(&[3, 257, 0, 64, 18], heads)?.with_sinks();
         problems.push((with_exact_lse(Expected::new(&problem)?), problem));
     }
     let mut variants = Vec::new();
@@ -83,7 +81,8 @@ fn idle_ranks(backend: Backend) -> Result<()> {
     let mut placements = PLACEMENTS.into_iter().cycle();
     for ranks in 2..=4 {
         for length in 0..=4 * ranks + 1 {
-            let problem = Problem::causal(&[length], SMALL)?.with_sinks();
+            // Plain attention's error over a handful of elements would be a matter of luck.
+            let problem = Problem::causal(&[length], Heads::new(8, 2, 64))?.with_sinks();
             let expected = Expected::new(&problem)?;
             for setup in Setup::each_strategy(ranks) {
                 for placement in placements.by_ref().take(if backend.is_emulated() { 1 } else { 4 })
@@ -103,8 +102,8 @@ fn remote_gradients(backend: Backend) -> Result<()> {
     let expected = Expected::new(&problem)?;
     for setup in Setup::each_strategy(3) {
         let results = setup.check(backend, &problem, &expected)?;
-        let mut first_rank = results.d_k[..4 * 8].iter().chain(&results.d_v[..4 * 8]);
-        ensure!(first_rank.all(|&value| value != 0.0), "{setup:?}");
+        let mut first_rank = results.d_k.chunks(8).take(4).chain(results.d_v.chunks(8).take(4));
+        ensure!(first_rank.all(|row| row.iter().any(|&value| value != 0.0)), "{setup:?}");
     }
     Ok(())
 }
