@@ -132,8 +132,8 @@ fn fused(backend: Backend, lengths: &[usize], row_stride: usize) -> Result<()> {
         }
     }
     let memory = Tensor::from_slice(device, &host, [host.len()])?;
-    let mut d_memory = Tensor::zeros(device, FUSED.dtype, [host.len()])?;
     drop(host);
+    let mut d_memory = Tensor::zeros(device, FUSED.dtype, memory.shape())?;
 
     let layout = Layout::strided([rows, 8, FUSED.qk_dim], row_stride, FUSED.qk_dim);
     let qkv = memory.view_as(layout)?;
