@@ -15,11 +15,18 @@ const TENSORS: usize = 6;
 pub(crate) struct RowBytes {
     qk: usize,
     v: usize,
+    /// Of one KV head's dK and dV, on their way from a member of the team to the owner.
+    key_gradients: usize,
 }
 
 impl RowBytes {
-    pub fn new(config: &Config, dtype: DType) -> Self {
-        Self { qk: config.qk_dim * dtype.size(), v: config.v_dim * dtype.size() }
+    pub fn new(config: &Config, dtype: DType, shares_kv_heads: bool) -> Self {
+        let gradient = if shares_kv_heads { DType::F32 } else { dtype };
+        Self {
+            qk: config.qk_dim * dtype.size(),
+            v: config.v_dim * dtype.size(),
+            key_gradients: (config.qk_dim + config.v_dim) * gradient.size(),
+        }
     }
 
     /// Of k and v, or of their gradients.
@@ -35,7 +42,7 @@ impl RowBytes {
     pub fn results(&self, pass: Pass, heads: HeadCount) -> usize {
         match pass {
             Pass::Forward => heads.query * (self.v + size_of::<f32>()),
-            Pass::Backward => self.inputs(Pass::Forward, heads),
+            Pass::Backward => heads.query * self.qk + heads.kv * self.key_gradients,
         }
     }
 }
@@ -50,6 +57,9 @@ pub(crate) struct Extents {
     /// The team's queries or keys, whichever are more.
     pub held: usize,
     pub members: usize,
+    /// Whether members outnumber KV heads. Their shares of dK and dV then travel in f32: each is a
+    /// sum over few query heads, and rounding it would add error where the shares cancel.
+    pub shares_kv_heads: bool,
     /// Whether tokens move before any attention: to the team, or just to close gaps of padding.
     pub regroups: bool,
     /// Whether all remote keys arrive in one stage, among the team's own.
@@ -122,7 +132,8 @@ pub(crate) struct Buffers {
 impl Buffers {
     pub fn new(extents: &Extents, config: &Config, dtype: DType, pass: Pass) -> Self {
         let Extents { own, held, members, received, sent, chunk, .. } = *extents;
-        let (row, wide_row) = (RowBytes::new(config, dtype), RowBytes::new(config, DType::F32));
+        let [row, wide_row] =
+            [dtype, DType::F32].map(|dtype| RowBytes::new(config, dtype, extents.shares_kv_heads));
         let when = |needed: bool, bytes: usize| if needed { bytes } else { 0 };
         let backward = pass == Pass::Backward;
 
@@ -170,7 +181,7 @@ impl Buffers {
             shared_sums: slots(
                 1,
                 2,
-                when(backward && members > config.kv_heads, own * wide_row.keys(all_keys)),
+                when(backward && extents.shares_kv_heads, own * wide_row.keys(all_keys)),
             ),
             statistics: slots(
                 1,

@@ -87,7 +87,7 @@ fn score(batch: &Batch, config: &Config, costs: impl Iterator<Item = RankCost>) 
     }
     let heads = HeadCount { query: config.heads, kv: config.kv_heads };
     let rows = batch.rows_per_rank() * batch.sequences_at_once();
-    let tensors = rows * RowBytes::new(config, DType::Bf16).inputs(Pass::Backward, heads);
+    let tensors = rows * RowBytes::new(config, DType::Bf16, false).inputs(Pass::Backward, heads);
     (0, time * (MEMORY_IS_WORTH_ONE_IN * tensors as u128 + u128::from(bytes)))
 }
 

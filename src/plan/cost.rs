@@ -51,7 +51,7 @@ pub(super) struct Share {
 
 impl RankCost {
     pub(super) fn new(extents: &Extents, share: &Share, config: &Config) -> Self {
-        let row = RowBytes::new(config, DType::Bf16);
+        let row = RowBytes::new(config, DType::Bf16, extents.shares_kv_heads);
         let guests = if extents.members > 1 { extents.held - extents.own } else { 0 };
         // What arrives and what leaves within the team.
         let [forward, backward] = [Pass::Forward, Pass::Backward].map(|pass| {
@@ -116,7 +116,7 @@ fn modelled_time(
     let carry = merges * rows * dims * CARRIED_BYTES_PER_ELEMENT / MEMORY_BYTES_PER_NANOSECOND;
     let compute = arithmetic + idle + carry + chunks * stages * ROUND_NANOSECONDS;
 
-    let key_row = RowBytes::new(config, DType::Bf16).keys(share.heads) as u128;
+    let key_row = RowBytes::new(config, DType::Bf16, false).keys(share.heads) as u128;
     let crossing = |flow: Flow| {
         (flow.rows - flow.far_rows) as u128 * key_row / near + flow.far_rows as u128 * key_row / far
     };

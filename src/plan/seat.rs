@@ -45,6 +45,7 @@ impl<'a> Seat<'a> {
             own: part.owned[rank].len(),
             held: team.held.len().max(part.keys_beside(&team.held).len()),
             members: teams.members,
+            shares_kv_heads: teams.members > self.config.kv_heads,
             regroups: teams.members > 1 || part.real[rank].iter().any(|real| !real.is_prefix()),
             gathers: choice.strategy == Strategy::AllGather,
             received: team.received,

@@ -1,0 +1,159 @@
+//! The executor: one pipeline for both passes and every strategy.
+//!
+//! A *round* is one stage for one chunk of heads. While a round computes, the transfer lane gives
+//! back the previous round's results and fetches the next one's inputs. The lanes meet between
+//! rounds, so two slots of each buffer are enough.
+
+mod moves;
+mod places;
+
+use super::plan::{Leg, Plan};
+use crate::device::kernels::Pass;
+use crate::device::raw::Raw;
+use crate::group::Workspace;
+use crate::group::lanes::Lanes;
+use crate::group::transfer::Arena;
+use crate::plan::buffers::{Buffers, Slots};
+use crate::plan::heads::Heads;
+use crate::plan::itinerary::{Itinerary, Stage};
+use crate::plan::part::Side;
+use crate::tensor::select::Pick;
+use crate::{DType, Group, Result};
+
+/// The inputs or the results of a pass, by whose rows they have.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tensors<const QUERY: usize, const KEY: usize> {
+    pub by_query: [Raw; QUERY],
+    /// k and v, or their gradients, or nothing.
+    pub by_key: [Raw; KEY],
+}
+
+impl<const QUERY: usize, const KEY: usize> Tensors<QUERY, KEY> {
+    pub fn map(self, mut change: impl FnMut(Side, Raw) -> Raw) -> Self {
+        Self {
+            by_query: self.by_query.map(|tensor| change(Side::Query, tensor)),
+            by_key: self.by_key.map(|tensor| change(Side::Key, tensor)),
+        }
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = (Side, Raw)> {
+        let by_query = self.by_query.into_iter().map(|tensor| (Side::Query, tensor));
+        by_query.chain(self.by_key.into_iter().map(|tensor| (Side::Key, tensor)))
+    }
+}
+
+/// One launch, with the tensors that it reads and writes.
+pub(super) struct Launch<const I: usize, const Q: usize, const K: usize> {
+    pub block: usize,
+    pub heads: Heads,
+    pub inputs: Tensors<I, 2>,
+    pub results: Tensors<Q, K>,
+    pub spare_multiprocessors: usize,
+}
+
+/// Where one pass over one leg keeps things.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a> {
+    pub group: &'a Group,
+    pub itinerary: &'a Itinerary<Pick>,
+    pub buffers: Buffers,
+    workspace: u64,
+    run_table: u64,
+    dtype: DType,
+}
+
+impl<'a> Site<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        leg: &'a Leg,
+        workspace: &Workspace<'_>,
+        dtype: DType,
+        pass: Pass,
+    ) -> Self {
+        Self {
+            group: &plan.0.group,
+            itinerary: &leg.itinerary,
+            buffers: leg.buffers(plan.config(), dtype, pass).0,
+            workspace: workspace.address,
+            run_table: plan.0.run_table.address(),
+            dtype,
+        }
+    }
+
+    pub fn arena(&self, slots: Slots, turn: usize) -> Arena {
+        Arena { address: self.workspace + slots.offset(turn) as u64, bytes: slots.bytes }
+    }
+
+    pub fn scratch(&self) -> u64 {
+        self.workspace + self.buffers.bytes as u64
+    }
+
+    /// The rows of a whole batch's tensor that this leg covers.
+    pub fn covered(&self, side: Side, tensor: Raw) -> Raw {
+        tensor.slice_rows(self.itinerary.covered[side as usize].clone())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Round<'a> {
+    index: usize,
+    chunk: usize,
+    stage: &'a Stage<Pick>,
+    is_first: bool,
+    is_last: bool,
+}
+
+/// One pass over one leg. `inputs` and `results` are the caller's, cut to the leg's rows.
+pub(super) struct Walk<'a, const I: usize, const Q: usize, const K: usize> {
+    pub site: Site<'a>,
+    pub lanes: Lanes<'a>,
+    pub inputs: Tensors<I, 2>,
+    pub results: Tensors<Q, K>,
+}
+
+impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
+    /// Runs all rounds. `launch` enqueues a kernel on the compute lane.
+    ///
+    /// # Safety
+    /// The tensors have the plan's shapes. In the order of the caller's stream they are valid,
+    /// nothing else writes the inputs, and nothing else uses the results or the workspace.
+    pub unsafe fn run(self, mut launch: impl FnMut(Launch<I, Q, K>) -> Result<()>) -> Result<()> {
+        let rounds = self.site.itinerary.extents.chunks * self.site.itinerary.stages.len();
+        self.fetch(self.round(0))?;
+        for index in 0..rounds {
+            self.lanes.meet()?;
+            // Transfers go first: a persistent kernel leaves no room to those that come after it.
+            let returns = index > 0 && self.give_back(self.round(index - 1))?;
+            let fetches = index + 1 < rounds && self.fetch(self.round(index + 1))?;
+            let spare = if returns || fetches { self.lanes.multiprocessors() } else { 0 };
+            self.launch_of(self.round(index), spare).map_or(Ok(()), &mut launch)?;
+        }
+        self.lanes.meet()?;
+        self.give_back(self.round(rounds - 1))?;
+        self.lanes.close()
+    }
+
+    fn round(&self, index: usize) -> Round<'a> {
+        let stages = &self.site.itinerary.stages;
+        let (chunk, step) = (index / stages.len(), index % stages.len());
+        Round {
+            index,
+            chunk,
+            stage: &stages[step],
+            is_first: step == 0,
+            is_last: step + 1 == stages.len(),
+        }
+    }
+
+    fn launch_of(&self, round: Round<'_>, spare_multiprocessors: usize) -> Option<Launch<I, Q, K>> {
+        let heads = self.chunk_of(&self.site.itinerary.heads, round);
+        let block = round.stage.block.filter(|_| !heads.kv.is_empty())?;
+        Some(Launch {
+            block,
+            heads,
+            inputs: Tensors { by_key: self.block(round), ..self.held_inputs(round) },
+            results: Tensors { by_key: self.block_gradients(round), ..self.held_results(round) },
+            spare_multiprocessors,
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! Where each round's tensors lie: in the caller's own, or in a slot of the workspace.
+
+use super::{Round, Tensors, Walk};
+use crate::DType;
+use crate::device::raw::Raw;
+use crate::group::transfer::Arena;
+use crate::plan::buffers::Slots;
+use crate::plan::heads::Heads;
+
+impl<const I: usize, const Q: usize, const K: usize> Walk<'_, I, Q, K> {
+    pub(super) fn chunk_of(&self, heads: &Heads, round: Round<'_>) -> Heads {
+        heads.chunk(round.chunk, self.site.itinerary.extents.stride)
+    }
+
+    /// The team's tokens for this rank's heads: a slice of `own`, or else a buffer.
+    fn held<const A: usize, const B: usize>(
+        &self,
+        own: Tensors<A, B>,
+        slots: Slots,
+        round: Round<'_>,
+    ) -> Tensors<A, B> {
+        let itinerary = self.site.itinerary;
+        let (heads, mut arena) =
+            (self.chunk_of(&itinerary.heads, round), self.site.arena(slots, round.chunk));
+        own.map(|side, tensor| {
+            let (rows, heads) = (itinerary.held[side as usize], heads.of(side));
+            if !itinerary.extents.regroups {
+                tensor.slice_rows(0..rows).slice_heads(heads)
+            } else if tensor.dim == 1 {
+                arena.tensor(tensor.dtype, [heads.len(), rows, 1]).transposed()
+            } else {
+                arena.tensor(tensor.dtype, [rows, heads.len(), tensor.dim])
+            }
+        })
+    }
+
+    pub(super) fn held_inputs(&self, round: Round<'_>) -> Tensors<I, 2> {
+        self.held(self.inputs, self.site.buffers.inputs, round)
+    }
+
+    pub(super) fn held_results(&self, round: Round<'_>) -> Tensors<Q, K> {
+        let mut like = self.results;
+        if self.site.itinerary.extents.shares_kv_heads {
+            like.by_key = like.by_key.map(|gradient| Raw { dtype: DType::F32, ..gradient });
+        }
+        self.held(like, self.site.buffers.results, round)
+    }
+
+    pub(super) fn buffers_like<const N: usize>(
+        &self,
+        like: [Raw; N],
+        mut arena: Arena,
+        dtype: DType,
+        rows: usize,
+    ) -> [Raw; N] {
+        like.map(|tensor| arena.tensor(dtype, [rows, tensor.heads, tensor.dim]))
+    }
+
+    /// The keys and values that the round attends to.
+    pub(super) fn block(&self, round: Round<'_>) -> [Raw; 2] {
+        let own = self.held_inputs(round).by_key;
+        if round.is_first && round.stage.sources.is_empty() {
+            return own;
+        }
+        self.buffers_like(
+            own,
+            self.site.arena(self.site.buffers.blocks, round.index),
+            self.site.dtype,
+            round.stage.keys,
+        )
+    }
+
+    /// The gradients of the chunk's first block. Other teams' contributions are added to them.
+    pub(super) fn home_gradients(&self, round: Round<'_>) -> [Raw; K] {
+        let (itinerary, last_stop) = (self.site.itinerary, self.held_results(round).by_key);
+        if !itinerary.extents.sums_key_gradients() {
+            return last_stop;
+        }
+        self.buffers_like(
+            last_stop,
+            self.site.arena(self.site.buffers.sums, round.chunk),
+            DType::F32,
+            itinerary.stages[0].keys,
+        )
+    }
+
+    pub(super) fn block_gradients(&self, round: Round<'_>) -> [Raw; K] {
+        let home = self.home_gradients(round);
+        if round.is_first {
+            return home;
+        }
+        self.buffers_like(
+            home,
+            self.site.arena(self.site.buffers.partials, round.index),
+            self.site.dtype,
+            round.stage.keys,
+        )
+    }
+}
