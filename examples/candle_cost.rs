@@ -2,7 +2,7 @@
 //! attention, on the CPU in f32.
 //!
 //! ```sh
-//! cargo run --release --features candle --example candle_cost -- 256 4096
+//! cargo run --release --features candle --example candle_cost -- 256 2048
 //! ```
 
 #[path = "train/unfused.rs"]
@@ -27,7 +27,7 @@ const DIM: usize = 64;
 #[derive(Parser)]
 struct Options {
     /// The lengths to measure.
-    #[arg(default_values_t = [256, 4096])]
+    #[arg(default_values_t = [256, 2048])]
     tokens: Vec<usize>,
     /// The time is the least of this many runs.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
