@@ -155,8 +155,9 @@ mod tests {
 
     #[test]
     fn every_workload_gets_two_times() {
-        let scores = scores(&["--device", "cpu"]).unwrap();
-        assert_eq!(scores["device"], Device::cpu().name());
+        let backend = if cfg!(feature = "emulator") { Backend::EmulatedSm90 } else { Backend::Cpu };
+        let scores = scores(&["--device", &backend.to_string()]).unwrap();
+        assert_eq!(scores["device"], backend.open().unwrap().name());
         for name in ["packed", "prefix"] {
             for pass in ["fwd_ms", "bwd_ms"] {
                 assert!(scores["workloads"][name][pass].as_f64().unwrap() > 0.0);

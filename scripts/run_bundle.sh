@@ -9,7 +9,7 @@ out=$(realpath -m "${OUT:-$(dirname "$0")/results}")
 mkdir -p "$out"
 cd "$(dirname "$0")" || exit
 
-# The suite would otherwise skip its GPU tests, and pass.
+# The suite and the benchmarks would otherwise skip the GPU, and pass.
 export RINGATTN_REQUIRE_GPU=1
 
 status=0

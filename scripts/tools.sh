@@ -22,6 +22,8 @@ wheels() {
 
 # nvcc, its headers and the disassembler. build.rs looks here if it finds no toolkit.
 fetch_cuda() {
+  # cargo cannot tell that nvcc has appeared, and would keep a build without kernels.
+  [[ -d $tools/cuda ]] || touch build.rs
   wheels cuda nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88 nvidia-cuda-runtime==13.0.96 \
     nvidia-cuda-cccl==13.0.85 nvidia-cuda-{cuobjdump,nvdisasm}==13.5.76
 }

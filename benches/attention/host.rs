@@ -69,7 +69,7 @@ fn on_512_ranks(workload: &Workload) -> Workload {
     }
 }
 
-/// The batch is tiny, so that an emulated GPU finishes it quickly. No launch depends on its size.
+/// The batch is tiny, so that an emulated GPU finishes it quickly.
 pub fn enqueuing(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
     let llama = named(&workloads.kernel, "llama-micro")?;
     let tiny = Workload { heads: 4, kv_heads: 1, seqlens: vec![8], ..llama.clone() };

@@ -9,7 +9,8 @@
 //! | `plan`, `enqueue` | Host time. With the feature `emulator`, also for emulated GPUs |
 //! | `growth` | One size and ten times that. Equal throughputs mean linear growth |
 //!
-//! `RINGATTN_WORKLOADS` names another file than `benches/workloads.json`.
+//! `RINGATTN_WORKLOADS` names another file than `benches/workloads.json`. With
+//! `RINGATTN_REQUIRE_GPU` set, a missing GPU is an error.
 
 mod host;
 mod kernels;
@@ -38,6 +39,9 @@ use workloads::{Workload, Workloads};
 type Group<'a> = BenchmarkGroup<'a, WallTime>;
 
 fn main() -> Result<()> {
+    if std::env::var_os("RINGATTN_REQUIRE_GPU").is_some() {
+        Backend::Cuda.open()?;
+    }
     let workloads = match std::env::var_os("RINGATTN_WORKLOADS") {
         Some(path) => Workloads::read(path)?,
         None => serde_json::from_str(include_str!("../workloads.json"))?,
