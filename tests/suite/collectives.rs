@@ -26,8 +26,9 @@ fn on_groups(
 fn sum_adds_in_f32_in_rank_order(backend: Backend) -> Result<()> {
     for ranks in [1, 2, 3, 8] {
         on_groups(backend, ranks, |group| {
-            for (dtype, length) in
-                DTYPES.into_iter().flat_map(|dtype| [0, 1, 13, 1001].map(|length| (dtype, length)))
+            for (dtype, length) in DTYPES
+                .into_iter()
+                .flat_map(|dtype| [0, 1, 13, 70_001].map(|length| (dtype, length)))
             {
                 let share = |rank| Array::random([length, 1, 1], dtype, &mut seeded(rank as u64));
                 let mut tensor = share(group.rank()).upload(group.device())?;

@@ -56,7 +56,7 @@ pub fn strategies(ranks: usize) -> Vec<Strategy> {
 }
 
 pub fn divisors(number: usize) -> impl Iterator<Item = usize> {
-    (1..=number).filter(move |divisor| number % divisor == 0)
+    (1..=number).filter(move |&divisor| number.is_multiple_of(divisor))
 }
 
 pub fn seeded(seed: u64) -> ChaCha8Rng {

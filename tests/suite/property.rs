@@ -111,7 +111,8 @@ impl Draw {
 
     fn options(&mut self, mut config: Config, heads: usize) -> Config {
         let slopes = Vec::from_iter((0..heads).map(|_| self.random.random_range(0.0..0.3)));
-        let options: [(f64, &dyn Fn(Config, &mut Self) -> Config); 8] = [
+        type Set<'a> = &'a dyn Fn(Config, &mut Draw) -> Config;
+        let options: [(f64, Set<'_>); 8] = [
             (0.7, &|config, _| config.causal()),
             (0.3, &|config, draw| config.window_left(draw.length())),
             (0.2, &|config, draw| config.window_right(draw.length())),

@@ -1,6 +1,8 @@
 //! The kernels besides attention. Each is specified, with its safety contract, by its namesake in
 //! [`Kernels`](crate::device::kernels::Kernels).
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::memory::{add, load, per_head, pointer, scalar, store};
@@ -10,19 +12,37 @@ use crate::device::raw::Raw;
 
 /// Less work than this is not worth waking a thread for.
 const ELEMENTS_PER_TASK: usize = 1 << 16;
+/// Copies and fills cut longer heads, so that a flat tensor needs no large buffer and uses all threads.
+const LONGEST_PIECE: usize = 1 << 12;
 
-/// Calls `work(row, head, buffers)` once for each row and head, with two buffers of `dim` elements.
-fn for_each_head(
+/// Calls `work(row, head, columns, buffers)` once for each piece of each head, with two buffers of
+/// the piece's length.
+fn for_each_piece(
     [rows, heads, dim]: [usize; 3],
-    work: impl Fn(usize, usize, [&mut [f32]; 2]) + Sync,
+    longest: usize,
+    work: impl Fn(usize, usize, Range<usize>, [&mut [f32]; 2]) + Sync,
 ) {
-    let rows_per_task = ELEMENTS_PER_TASK.div_ceil((heads * dim).max(1));
-    (0..rows.div_ceil(rows_per_task)).into_par_iter().for_each(|task| {
-        let (mut first, mut second) = (vec![0.0; dim], vec![0.0; dim]);
-        for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
-            (0..heads).for_each(|head| work(row, head, [&mut first, &mut second]));
+    let length = dim.min(longest).max(1);
+    let (per_head, per_task) = (dim.div_ceil(length), ELEMENTS_PER_TASK.div_ceil(length));
+    let pieces = rows * heads * per_head;
+    (0..pieces.div_ceil(per_task)).into_par_iter().for_each(|task| {
+        let mut buffers = [vec![0.0; length], vec![0.0; length]];
+        for piece in task * per_task..pieces.min((task + 1) * per_task) {
+            let (head, start) = (piece / per_head, piece % per_head * length);
+            let columns = start..dim.min(start + length);
+            let buffers = buffers.each_mut().map(|buffer| &mut buffer[..columns.len()]);
+            work(head / heads, head % heads, columns, buffers);
         }
     });
+}
+
+fn for_each_head(shape: [usize; 3], work: impl Fn(usize, usize, [&mut [f32]; 2]) + Sync) {
+    for_each_piece(shape, shape[2], |row, head, _, buffers| work(row, head, buffers));
+}
+
+fn slice_columns(tensor: Raw, columns: &Range<usize>) -> Raw {
+    let address = tensor.address + (columns.start * tensor.dtype.size()) as u64;
+    Raw { address, dim: columns.len(), ..tensor }
 }
 
 /// The tensor's row that is the `selected`th of the selection, whose table must be valid.
@@ -35,9 +55,14 @@ unsafe fn row_of(selection: &Selection, selected: usize) -> usize {
 }
 
 pub(super) unsafe fn copy(copy: &RowCopy) {
-    let (from, to) = (&copy.from.tensor, &copy.to.tensor);
+    let mut tensors = [copy.from.tensor, copy.to.tensor];
+    if tensors.iter().all(|tensor| tensor.head_stride == tensor.dim) {
+        tensors = tensors.map(|tensor| Raw { heads: 1, dim: tensor.heads * tensor.dim, ..tensor });
+    }
+    let shape = [copy.rows, tensors[0].heads, tensors[0].dim];
     // SAFETY: the selections are valid and name no row twice, so each element has one writer.
-    for_each_head([copy.rows, from.heads, from.dim], |selected, head, [values, spare]| unsafe {
+    for_each_piece(shape, LONGEST_PIECE, |selected, head, columns, [values, spare]| unsafe {
+        let [from, to] = &tensors.map(|tensor| slice_columns(tensor, &columns));
         let (source, target) = (row_of(&copy.from, selected), row_of(&copy.to, selected));
         if from.dtype == to.dtype && !copy.add {
             let source = pointer::<u8>(from.address_of(source, head));
@@ -53,10 +78,15 @@ pub(super) unsafe fn copy(copy: &RowCopy) {
     });
 }
 
-pub(super) unsafe fn fill(tensor: Raw, value: f32) {
-    let values = vec![value; tensor.dim];
+pub(super) unsafe fn fill(mut tensor: Raw, value: f32) {
+    if tensor.is_dense() {
+        tensor = Raw::dense(tensor.address, tensor.dtype, [1, 1, tensor.shape().iter().product()]);
+    }
+    let values = vec![value; tensor.dim.min(LONGEST_PIECE)];
     // SAFETY: the tensor is valid, and each element has one writer.
-    for_each_head(tensor.shape(), |row, head, _| unsafe { store(&tensor, row, head, &values) });
+    for_each_piece(tensor.shape(), LONGEST_PIECE, |row, head, columns, _| unsafe {
+        store(&slice_columns(tensor, &columns), row, head, &values[..columns.len()]);
+    });
 }
 
 pub(super) unsafe fn deltas(from: DeltaSource, d_out: Raw, deltas: Raw) {
