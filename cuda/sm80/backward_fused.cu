@@ -33,7 +33,8 @@ struct Kernel {
     return {first + count % 2 * GradientTile::BYTES};
   }
 
-  // A query tile and its turn. The last few are kept in shared memory, to spare registers.
+  // A query tile and its turn. The last few are kept in shared memory, to spare registers. The
+  // first takes the place of the claim, once every thread has read that.
   struct alignas(8) Note {
     QueryTile tile;
     int turn, tiles_left;  // Of `work.turns`, and in that turn after this tile.
@@ -97,6 +98,7 @@ struct Kernel {
 
   static DEVICE void run(const AttentionParams& params) {
     const Pipeline pipeline(params);
+    pipeline.await_loads();
     const Values values = bands_of<BANDS>(pipeline.v(), pipeline.first_row);
     float d_k[BANDS][DIM / 2] = {}, d_v[BANDS][DIM / 2] = {};
     // Each of these waits for global memory, so they are in different warps.

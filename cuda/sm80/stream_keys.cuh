@@ -53,9 +53,7 @@ struct StreamKeys {
     const Packing& packing = params.packing;
     const int kv_head = u32(first_tile.pack) / packing.parts;
     const auto load = [&](auto to, const Tensor& tensor, int first, int end) {
-      to.template load<THREADS>(tensor.dim, [&](int row) {
-        return Row{address_of<char>(tensor, u32(first + row), u32(kv_head)), first + row < end};
-      });
+      to.template load_keys<THREADS>(tensor, kv_head, first, end);
       cp_async_commit();
     };
     const auto await_load = [] {

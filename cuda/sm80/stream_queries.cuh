@@ -53,7 +53,7 @@ struct StreamQueries {
   static DEVICE KTile k() { return {shared_base() + STAGES + 2 * STAGE_BYTES}; }
   static DEVICE VTile v() { return {k().address + KTile::BYTES}; }
 
-  // Claims an item, and waits for its keys and values.
+  // Claims an item, and starts to load its keys, values and first step.
   DEVICE explicit StreamQueries(const AttentionParams& params) : params(params) {
     if (threadIdx.x < 32) {
       const Claim claimed = claim_next(params.work);
@@ -65,11 +65,15 @@ struct StreamQueries {
     first_row = threadIdx.x / 128 * (BANDS * TILE_ROWS) % KEYS + first_warp_row();
     if (item.first_segment == item.end_segment) return;
 
-    k().template load<THREADS>(params.k.dim, [&](int row) { return key_row(params.k, row); });
-    v().template load<THREADS>(params.v.dim, [&](int row) { return key_row(params.v, row); });
+    k().template load_keys<THREADS>(params.k, claim.head, item.first_row, params.keys);
+    v().template load_keys<THREADS>(params.v, claim.head, item.first_row, params.keys);
     load(first_step(load_global(params.work.segments + item.first_segment)));
+  }
+
+  // `run` does this before each step.
+  static DEVICE void await_loads() {
     cp_async_wait<0>();
-    __syncthreads();
+    bar_sync(1, THREADS);
   }
 
   // For each step runs `before(step)`, and then, once every warp has done so and the step's rows
@@ -94,8 +98,7 @@ struct StreamQueries {
           return (later == packing.tokens ? TILE_ROWS : later * packing.heads) - step.column;
         };
         before(step);
-        cp_async_wait<0>();
-        bar_sync(1, THREADS);
+        await_loads();
         if (more) load(next);
         body(step, View<COLUMNS>(column_of_token(seen.start), column_of_token(seen.end)));
         step = next;
@@ -146,17 +149,15 @@ struct StreamQueries {
       if (to.element_type == TYPE_F32) {
         store_keys_f32(to, item.first_row + row + lane() / 4, params.keys, claim.head, values);
       } else {
-        tile.template store<Element>(row, values, to.dim, [&](int at) { return key_row(to, at); });
+        tile.template store<Element>(row, values, to.dim, [&](int index) {
+          const int key = item.first_row + index;
+          return Row{address_of<char>(to, u32(key), u32(claim.head)), key < params.keys};
+        });
       }
     });
   }
 
  private:
-  DEVICE Row key_row(const Tensor& tensor, int row) const {
-    const int key = item.first_row + row;
-    return {address_of<char>(tensor, u32(key), u32(claim.head)), key < params.keys};
-  }
-
   DEVICE Step first_step(const Segment& segment) const {
     return {{claim.head * params.packing.parts, int(u32(segment.end - 1) / params.packing.tokens)},
             0};

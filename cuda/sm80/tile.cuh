@@ -48,6 +48,19 @@ struct Tile {
     }
   }
 
+  // The same for the keys or values of one head from `first` on, with zeros from `end` on.
+  template <int THREADS>
+  DEVICE void load_keys(const Tensor& tensor, u32 head, int first, int end) const {
+    // Stepping from one of the thread's rows to the next takes fewer registers than indexing.
+    const int own = threadIdx.x / 8;
+    char* next = address_of<char>(tensor, u32(first + own), head);
+    load<THREADS>(tensor.dim, [&](int row) {
+      const Row found = {next, row - own < end - (first + own)};
+      next += THREADS / 8 * tensor.row_bytes;
+      return found;
+    });
+  }
+
   // A warp rounds its accumulator into the 16 rows from `first`, from a multiple of its width on.
   template <class Element, int N>
   DEVICE void write(int first, int column, const float (&values)[N]) const {

@@ -164,6 +164,12 @@ impl Driver for Gpu {
     }
 
     fn kernel(&self, family: Family, name: &str, shared_memory: usize) -> Result<Kernel> {
+        let limit = self.properties.shared_memory;
+        if shared_memory > limit {
+            return Err(Error::Unsupported(format!(
+                "{name} needs {shared_memory} bytes of shared memory, and this GPU has {limit}"
+            )));
+        }
         self.bind()?;
         self.library.kernel(family, name, shared_memory)
     }
