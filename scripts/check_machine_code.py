@@ -59,9 +59,10 @@ class Instruction:
 class Kernel:
     """A kernel's instructions, and the control flow between them by index."""
 
-    def __init__(self, listing: str) -> None:
+    def __init__(self, listing: str, attributes: str) -> None:
         self.name = listing.split()[0]
         self.listing = listing
+        self.attributes = attributes
         self.code = [
             Instruction(int(address, 16), bool(predicate), opcode, operands.split(", "))
             for address, predicate, opcode, operands in INSTRUCTION.findall(listing)
@@ -139,6 +140,25 @@ def clobbered_operands(kernel: Kernel, loop: set[int]) -> Iterator[str]:
                 break
 
 
+def register_shortage(kernel: Kernel) -> Iterator[str]:
+    """One warpgroup gives up registers and the others take them. If the block was launched with
+    too few, they wait for ever."""
+    requests = [int(each.operands[-1], 16) for each in kernel.code if each.kind == "USETMAXREG"]
+    registers = re.search(rf"{kernel.name}\(\w+\)\s+register count: (\d+)", kernel.attributes)
+    threads = re.search(
+        rf"^\.nv\.info\.{kernel.name}$.*?EIATTR_MAX_THREADS.*?Value:\s+(\w+)",
+        kernel.attributes,
+        re.MULTILINE | re.DOTALL,
+    )
+    if not (requests and registers and threads):
+        yield "it does not redistribute a known number of registers"
+        return
+    warpgroups, at_launch = int(threads[1], 16) // 128, int(registers[1])
+    wanted = min(requests) + (warpgroups - 1) * max(requests)
+    if wanted > warpgroups * at_launch:
+        yield f"its {warpgroups} warpgroups want {wanted} registers, but start with {at_launch} each"
+
+
 def faults(kernel: Kernel) -> Iterator[str]:
     product = PRODUCTS.get(kernel.name[:5])
     if product is None:
@@ -150,6 +170,8 @@ def faults(kernel: Kernel) -> Iterator[str]:
     wgmmas = [instruction for instruction in kernel.code if instruction.kind == "HGMMA"]
     if wgmmas and all("gsb0" in instruction.operands for instruction in wgmmas):
         yield "its wgmma are serialised"
+    if product == "HGMMA":
+        yield from register_shortage(kernel)
     for loop in loops:
         if spills := sum(kernel.code[i].kind in SPILLS for i in loop):
             yield f"{spills} spills in the math loop at {kernel.code[min(loop)].address:#x}"
@@ -162,13 +184,16 @@ def faults(kernel: Kernel) -> Iterator[str]:
 
 
 def kernels_in(listing: str) -> list[Kernel]:
-    return [Kernel(function) for function in listing.split("Function : ")[1:]]
+    attributes, *functions = listing.split("Function : ")
+    return [Kernel(function, attributes) for function in functions]
 
 
 def disassemble(fatbin: Path) -> str:
     path = os.pathsep.join([str(ROOT / ".tools/cuda/nvidia/cu13/bin"), os.environ["PATH"]])
-    return subprocess.check_output(
-        ["cuobjdump", "-sass", fatbin], env=os.environ | {"PATH": path}, text=True
+    env = os.environ | {"PATH": path}
+    return "".join(
+        subprocess.check_output(["cuobjdump", part, fatbin], env=env, text=True)
+        for part in ("-elf", "-sass")
     )
 
 

@@ -7,6 +7,10 @@ from check_machine_code import faults, kernels_in
 # Queries are loaded once. Weights are computed before the loop and again at its end, and the
 # barrier's spin lies out of line, past the exit.
 SOUND = """
+  Value: function: sm90_example_plain(0xf) register count: 168
+.nv.info.sm90_example_plain
+  Attribute: EIATTR_MAX_THREADS
+  Value: 0x180 0x1 0x1
 Function : sm90_example_plain
   /*0000*/      LDL R2, [R1] ;
   /*0010*/      LDSM.16.M88.4 R100, [R2] ;
@@ -23,6 +27,8 @@ Function : sm90_example_plain
   /*00c0*/      NOP ;
   /*00d0*/ @!P0 BRA 0xc0 ;
   /*00e0*/      BRA 0x40 ;
+  /*00f0*/      USETMAXREG.DEALLOC.CTAPOOL 0x28 ;
+  /*0100*/      USETMAXREG.TRY_ALLOC.CTAPOOL UP0, 0xe8 ;
 """
 
 
@@ -46,6 +52,9 @@ class Faults(unittest.TestCase):
             ("BF16 R56", "BF16 R72", "the loop overwrites R100, an operand at 0x40"),
             ("MUFU.EX2", "MUFU.TANH", "softcap is in a plain kernel"),
             ("NOP", "IMAD R3, R3, 0x7feb352d, RZ", "dropout is in a plain kernel"),
+            ("0xe8", "0xf0", "its 3 warpgroups want 520 registers, but start with 168 each"),
+            ("168", "160", "its 3 warpgroups want 504 registers, but start with 160 each"),
+            ("USETMAXREG", "NOP", "it does not redistribute a known number of registers"),
             ("_plain", "_general", "softcap is missing"),
         ]:
             with self.subTest(fault):

@@ -58,7 +58,10 @@ impl Launch {
         threads: usize,
         bytes: &[u8],
     ) -> Result<Self, String> {
-        if !(1..1 << 31).contains(&blocks) || !(1..=1024).contains(&threads) || threads % 32 != 0 {
+        if !(1..1 << 31).contains(&blocks)
+            || !(1..=1024).contains(&threads)
+            || !threads.is_multiple_of(32)
+        {
             return Err(format!("a grid of {blocks} blocks of {threads} threads"));
         }
         let mut parameter = Box::new(Parameter([0; MAX_PARAMETER_BYTES]));
