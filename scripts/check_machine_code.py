@@ -156,7 +156,7 @@ def register_shortage(kernel: Kernel) -> Iterator[str]:
     warpgroups, at_launch = int(threads[1], 16) // 128, int(registers[1])
     wanted = min(requests) + (warpgroups - 1) * max(requests)
     if wanted > warpgroups * at_launch:
-        yield f"its {warpgroups} warpgroups want {wanted} registers, but start with {at_launch} each"
+        yield f"{warpgroups} warpgroups want {wanted} registers, but start with {at_launch} each"
 
 
 def faults(kernel: Kernel) -> Iterator[str]:

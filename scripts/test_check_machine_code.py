@@ -52,8 +52,8 @@ class Faults(unittest.TestCase):
             ("BF16 R56", "BF16 R72", "the loop overwrites R100, an operand at 0x40"),
             ("MUFU.EX2", "MUFU.TANH", "softcap is in a plain kernel"),
             ("NOP", "IMAD R3, R3, 0x7feb352d, RZ", "dropout is in a plain kernel"),
-            ("0xe8", "0xf0", "its 3 warpgroups want 520 registers, but start with 168 each"),
-            ("168", "160", "its 3 warpgroups want 504 registers, but start with 160 each"),
+            ("0xe8", "0xf0", "3 warpgroups want 520 registers, but start with 168 each"),
+            ("168", "160", "3 warpgroups want 504 registers, but start with 160 each"),
             ("USETMAXREG", "NOP", "it does not redistribute a known number of registers"),
             ("_plain", "_general", "softcap is missing"),
         ]:
