@@ -70,4 +70,9 @@ mod manual {
     struct ContextParallelism;
     #[doc = include_str!("../docs/launching.md")]
     struct Launching;
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
+    #[cfg(feature = "candle")]
+    #[doc = include_str!("../docs/candle.md")]
+    struct Candle;
 }
