@@ -147,59 +147,84 @@ struct Kernel {
     Exchange exchanges;
     Stage stage;
     const int first_row = 64 * group;
+    const u32 meets = group == 0 ? Step::FIRST_HALF_MEETS : Step::SECOND_HALF_MEETS;
 
     for_each_job<typename Pipeline::Keys>([&](auto owned, const Job& job) {
       float d_k[DIM / 2] = {}, d_v[DIM / 2] = {};
 
-      if (job.flags & Job::HAS_STEPS) {
-        float scores[COLUMNS / 2], d_scores[COLUMNS / 2], d_q[32];
-        typename Pipeline::StepScores now = {params, job, owned, first_row};
+      typename Pipeline::StepScores now = {params, job, owned, first_row};
+      bool more = job.flags & Job::HAS_STEPS;
 
-        const auto start_scores = [&] {
-          now.slot = queries.next_full();
+      const auto fetch_step = [&] {
+        now.slot = queries.next_full();
+        now.step = load_shared<Step>(now.slot.note());
+      };
+      const auto end_step = [&] {
+        now.slot.release();
+        more = !(now.step.flags & Step::IS_LAST);
+        if (more) fetch_step();
+      };
+      const auto start_d_q = [&](float (&d_q)[32], typename Exchange::Slot exchange) {
+        // This fence also keeps the next copy from overtaking the loads of the statistics.
+        fence_async_proxy();
+        warp_arrive(exchange.full());
+        exchange.await_full();
+        const auto k = Pipeline::k_tile(owned).panel(TILES == 2 ? 0 : group).afresh();
+        const auto gradients = GradientTile{exchange.tiles()}.panel(TILES == 2 ? group : 0);
+        start_transposed<Element>(d_q, gradients, k);
+      };
+
+      if (more) fetch_step();
+      while (more) {
+        if (now.step.flags & meets) {
+          // A step's dQ leaves while the next step's scores are computed.
+          float scores[COLUMNS / 2], d_scores[COLUMNS / 2], d_q[32];
           now.start_scores(scores);
-        };
-        const auto finish_scores = [&] {
           now.start_d_scores(d_scores);
-          now.step = load_shared<Step>(now.slot.note());
           now.gradients(scores, d_scores);
-        };
-        // Leaves the product of dQ running.
-        const auto start_gradients = [&] {
-          u32 weights[COLUMNS / 4], d_weights[COLUMNS / 4];
-          to_operand<Element>(weights, scores);
-          to_operand<Element>(d_weights, d_scores);
-          pin(d_weights);
-          start_sum<Element>(d_v, weights, now.d_out());
-          const auto exchange = exchanges.next();
-          const GradientTile gradients = {exchange.tiles()};
-          gradients.from_row(first_row).write(d_weights);
-          start_sum<Element>(d_k, d_weights, now.q());
-          // This fence also keeps the next copy from overtaking the loads of the statistics.
-          fence_async_proxy();
-          warp_arrive(exchange.full());
-          exchange.await_full();
-          start_transposed<Element>(d_q, gradients.panel(TILES == 2 ? group : 0),
-                                    Pipeline::k_tile(owned).panel(TILES == 2 ? 0 : group).afresh());
-          await_products<1>(d_k, d_v, weights, d_weights);
-          now.slot.release();
-        };
-
-        start_scores();
-        finish_scores();
-        while (!(now.step.flags & Step::IS_LAST)) {
+          const auto start_gradients = [&] {
+            u32 weights[COLUMNS / 4], d_weights[COLUMNS / 4];
+            to_operand<Element>(weights, scores);
+            to_operand<Element>(d_weights, d_scores);
+            pin(d_weights);
+            start_sum<Element>(d_v, weights, now.d_out());
+            const auto exchange = exchanges.next();
+            GradientTile{exchange.tiles()}.from_row(first_row).write(d_weights);
+            start_sum<Element>(d_k, d_weights, now.q());
+            start_d_q(d_q, exchange);
+            await_products<1>(d_k, d_v, weights, d_weights);
+          };
+          // The first step that misses these keys still runs in full: ptxas serialises all
+          // products if the loop can end while one is running.
+          while ((now.step.flags & (meets | Step::IS_LAST)) == meets) {
+            start_gradients();
+            now.slot.release();
+            now.slot = queries.next_full();
+            now.start_scores(scores);
+            await_products<1>(d_q);
+            stage_d_q(params, stage.next_full(), group, d_q);
+            now.start_d_scores(d_scores);
+            now.step = load_shared<Step>(now.slot.note());
+            now.gradients(scores, d_scores);
+          }
           start_gradients();
-          start_scores();
-          await_products<1>(d_q);
+          await_products<0>(d_q);
+          end_step();
           stage_d_q(params, stage.next_full(), group, d_q);
-          finish_scores();
+        } else {
+          // No query sees this warpgroup's keys, so only its panel of dQ remains.
+          const auto exchange = exchanges.next();
+          float d_q[32];
+          const u32 zeros[COLUMNS / 4] = {};
+          GradientTile{exchange.tiles()}.from_row(first_row).write(zeros);
+          start_d_q(d_q, exchange);
+          await_products<0>(d_q);
+          end_step();
+          stage_d_q(params, stage.next_full(), group, d_q);
         }
-        start_gradients();
-        await_products<0>(d_q);
-        stage_d_q(params, stage.next_full(), group, d_q);
-        // dK overwrites keys that the other warpgroup's last product reads.
-        bar_sync(1, 256);
       }
+      // dK overwrites keys that the other warpgroup's last product reads.
+      bar_sync(1, 256);
       Pipeline::finish(params, owned, job, first_row, d_k, d_v);
     });
   }

@@ -20,6 +20,8 @@ struct Kernel {
   using DK = float[QK_DIM / 2];
   using DV = float[V_DIM / 2];
   static constexpr int THREADS = Pipeline::THREADS;
+  // dK and dV then take 160 registers.
+  static constexpr bool IS_TIGHT = QK_DIM == 192 && Pipeline::KEYS == 128;
 
   template <class... Registers>
   static DEVICE void end_step(Registers&... registers) {
@@ -108,7 +110,7 @@ struct Kernel {
         DK d_k = {};
         DV d_v = {};
         for_each_step([&](const StepScores& step) {
-          QK_DIM == 192 ? add_to_both_sparingly(step, d_k, d_v) : add_to_both(step, d_k, d_v);
+          IS_TIGHT ? add_to_both_sparingly(step, d_k, d_v) : add_to_both(step, d_k, d_v);
         });
         Pipeline::finish(params, owned, job, first_row, d_k, d_v);
       } else if (group == 0) {
@@ -128,10 +130,10 @@ struct Kernel {
   static DEVICE void run(const Sm90Params& params) {
     Pipeline::start(params.attention.packing, 0, [] {});
     if (const int group = math_group(); group >= 0) {
-      grow_registers<232>();
+      grow_registers<IS_TIGHT ? 240 : 232>();
       return math(params.attention, group);
     }
-    shrink_registers<40>();
+    shrink_registers<IS_TIGHT ? 24 : 40>();
     const int warp = warp_index();
     if (warp == LOADER) {
       Pipeline::load(params);

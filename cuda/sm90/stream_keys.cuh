@@ -113,9 +113,11 @@ struct StreamKeys {
       const int kv_head = u32(job.claim.head) / packing.parts;
       const auto load_values = [&](int first_key) {
         const auto slot = values.next_empty();
-        if (!elect()) return;
-        mbar_arrive_expect(slot.full(), VTile::BYTES);
-        VTile{slot.tiles()}.load(params.v, kv_head, first_key, slot.full());
+        if (elect()) {
+          mbar_arrive_expect(slot.full(), VTile::BYTES);
+          VTile{slot.tiles()}.load(params.v, kv_head, first_key, slot.full());
+        }
+        __syncwarp();  // Or ptxas takes the loader's loops for divergent, and they spill.
       };
       // The forward pass uses a step's values after the next step's keys.
       int delayed = -1;
