@@ -64,8 +64,9 @@ struct ALIGNED(16) Turn {
 };
 
 /// What a block claims, together with a head.
-struct ALIGNED(16) Item {
-  int first_row;
+struct Item {
+  /// If it has fewer rows than a kernel takes, no span of its segments reaches past them.
+  int first_row, end_row;
   int first_segment, end_segment;
   int first_turn, end_turn;
   /// Keys with many queries are cut into pieces, which add up in order in slot `sum` of `key_sums`.
@@ -149,8 +150,10 @@ struct AttentionParams {
   /// `[sum, KV head, KEY_WARPS]`: the pieces added so far, from 0.
   ADDRESS(int) key_turns;
   int queries, keys;
-  /// Whether `query_sums` holds earlier blocks of keys, and whether later ones will read it.
-  uint32_t resumes, continues;
+  /// Whether `query_sums` holds earlier blocks of keys.
+  uint32_t resumes;
+  /// The query tiles whose sums later blocks may read.
+  int first_continued, end_continued;
 };
 
 /// A `CUtensorMap`.
@@ -159,7 +162,7 @@ struct ALIGNED(64) TensorMap {
 };
 
 struct Sm90Params {
-  struct TensorMap q, k, v, out, d_out, d_q, d_k, d_v;
+  struct TensorMap q, k, v, out, d_out, d_q;
   struct AttentionParams attention;
 };
 

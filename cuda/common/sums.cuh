@@ -56,6 +56,11 @@ DEVICE float* query_sums(const AttentionParams& params, QueryTile tile) {
   return params.query_sums + tile.slot(params.packing) * (TILE_ROWS * DIM);
 }
 
+// Whether a later block of keys may need the tile's sums.
+DEVICE bool continues(const AttentionParams& params, QueryTile tile) {
+  return params.first_continued <= tile.index && tile.index < params.end_continued;
+}
+
 // Finishes the softmax of the thread's rows, counting the sink or the earlier blocks.
 template <class Softmax>
 DEVICE void blend_rows(const AttentionParams& params, QueryTile tile, const Softmax& softmax,
@@ -90,14 +95,14 @@ DEVICE void finish_out(const AttentionParams& params, QueryTile tile, const Blen
   if (params.resumes) {
     add_sums(out, query_sums<2 * N>(params, tile), blends[0].second, blends[1].second);
   }
-  if (params.continues) store_sums(query_sums<2 * N>(params, tile), out);
+  if (continues(params, tile)) store_sums(query_sums<2 * N>(params, tile), out);
 }
 
 // Adds the other blocks' dQ, and applies the scale.
 template <int N>
 DEVICE void finish_d_q(const AttentionParams& params, QueryTile tile, float (&d_q)[N]) {
   if (params.resumes) add_sums(d_q, query_sums<2 * N>(params, tile));
-  if (params.continues) store_sums(query_sums<2 * N>(params, tile), d_q);
+  if (continues(params, tile)) store_sums(query_sums<2 * N>(params, tile), d_q);
   scale_rows(d_q, params.scoring.scale, params.scoring.scale);
 }
 
@@ -139,15 +144,42 @@ struct Pieces {
 
 // Writes dK or dV in f32. `key` is the thread's upper row.
 template <int N>
-DEVICE void store_keys_f32(const Tensor& tensor, int key, int keys, int head,
+DEVICE void store_keys_f32(const Tensor& tensor, int key, int end_key, int head,
                            const float (&values)[N]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float2* row = address_of<float2>(tensor, key + 8 * half, head) + lane() % 4;
-    const int columns = key + 8 * half < keys ? tensor.dim : 0;
+    const int columns = key + 8 * half < end_key ? tensor.dim : 0;
 #pragma unroll
     for (int i = 2 * half; i < N; i += 4) {
       if (i / 4 * 8 < columns) store_global(row + i / 4 * 4, float2{values[i], values[i + 1]});
+    }
+  }
+}
+
+// The same in 16 bits, without shared memory. A quad trades pairs until each of its threads has
+// eight neighbouring columns.
+template <class Element, int N>
+DEVICE void store_keys(const Tensor& tensor, int key, int end_key, int head,
+                       const float (&values)[N]) {
+  // Threads `distance` apart swap `low` of the one with `high` of the other.
+  const auto trade = [](u32& low, u32& high, int distance) {
+    const bool is_later = lane() & distance;
+    const u32 received = __shfl_xor_sync(ALL_LANES, is_later ? low : high, distance);
+    low = is_later ? received : low;
+    high = is_later ? high : received;
+  };
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint4* row = address_of<uint4>(tensor, key + 8 * half, head) + lane() % 4;
+    const int columns = key + 8 * half < end_key ? int(tensor.dim) - lane() % 4 * 8 : 0;
+#pragma unroll
+    for (int i = 2 * half; i < N; i += 16) {
+      const auto pair = [&](int at) { return pack<Element>(values[i + at], values[i + at + 1]); };
+      uint4 pairs = {pair(0), pair(4), pair(8), pair(12)};
+      trade(pairs.x, pairs.y, 1), trade(pairs.z, pairs.w, 1);
+      trade(pairs.x, pairs.z, 2), trade(pairs.y, pairs.w, 2);
+      if (i / 16 * 32 < columns) store_global(row + i / 16 * 4, pairs);
     }
   }
 }

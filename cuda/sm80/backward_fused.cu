@@ -81,7 +81,7 @@ struct Kernel {
     add_rows<Element>(d_q, load_gradients,
                       Tile<KEYS, 64>{Pipeline::k().address + panel * (KEYS * 128)});
 
-    if (own.ticket != 0 || params.continues) store_sums(sums, d_q[0]);
+    if (own.ticket != 0 || continues(params, own.tile)) store_sums(sums, d_q[0]);
     if (own.ticket != 0) return;
     scale_rows(d_q[0], params.scoring.scale, params.scoring.scale);
     const Row rows[2] = {query_row(params, params.d_q, own.tile, row_of(0)),

@@ -65,8 +65,8 @@ struct StreamQueries {
     first_row = threadIdx.x / 128 * (BANDS * TILE_ROWS) % KEYS + first_warp_row();
     if (item.first_segment == item.end_segment) return;
 
-    k().template load_keys<THREADS>(params.k, claim.head, item.first_row, params.keys);
-    v().template load_keys<THREADS>(params.v, claim.head, item.first_row, params.keys);
+    k().template load_keys<THREADS>(params.k, claim.head, item.first_row, item.end_row);
+    v().template load_keys<THREADS>(params.v, claim.head, item.first_row, item.end_row);
     load(first_step(load_global(params.work.segments + item.first_segment)));
   }
 
@@ -147,11 +147,11 @@ struct StreamQueries {
     for_each_gradient([&](auto& values, int, int row, const Tensor& to, auto tile, float scale) {
       scale_rows(values, scale, scale);
       if (to.element_type == TYPE_F32) {
-        store_keys_f32(to, item.first_row + row + lane() / 4, params.keys, claim.head, values);
+        store_keys_f32(to, item.first_row + row + lane() / 4, item.end_row, claim.head, values);
       } else {
         tile.template store<Element>(row, values, to.dim, [&](int index) {
           const int key = item.first_row + index;
-          return Row{address_of<char>(to, u32(key), u32(claim.head)), key < params.keys};
+          return Row{address_of<char>(to, u32(key), u32(claim.head)), key < item.end_row};
         });
       }
     });

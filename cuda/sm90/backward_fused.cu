@@ -3,7 +3,8 @@
 // The items that meet a query tile add to its f32 sums in the order of their turns, so the result
 // is repeatable. Turns follow the order of claims, so a block only ever waits for a running one.
 // The last contributor fetches the sums instead and writes dQ itself. Hence no kernel has to run
-// afterwards, and a tile with one contributor, as most are in short documents, has no sums at all.
+// afterwards, and a tile with one contributor has no sums at all: items begin where documents
+// do, so short ones take a single pass.
 #include "common/instances.cuh"
 #include "sm90/stream_queries.cuh"
 
@@ -20,7 +21,7 @@ constexpr int ADDERS = 2;
 // What an adder asks of the math warps.
 struct alignas(16) Request {
   u64 slot;  // The step's first query tile in scratch.
-  u32 closes, has_sums;
+  bool closes, has_sums, continues;
 };
 
 template <class Element, int DIM, int, Variant VARIANT>
@@ -49,7 +50,7 @@ struct Kernel {
     const AttentionParams& attention = params.attention;
     const Packing& packing = attention.packing;
     const Request request = {tile.slot(packing), turn.ticket == 0,
-                             turn.after != 0 || attention.resumes};
+                             turn.after != 0 || attention.resumes, continues(attention, tile)};
     float* sums = query_sums<DIM>(attention, tile);
     int* last_ticket = attention.query_turns + request.slot;
     const auto await_turn = [&] {
@@ -129,7 +130,7 @@ struct Kernel {
         }
         __syncwarp();  // The rounded rows take the place of this warp's sums.
       }
-      if (params.continues) {
+      if (request.continues) {
         store_sums(params.query_sums + request.slot * (TILE_ROWS * DIM) + group * PANEL_FLOATS,
                    d_q);
       }
@@ -223,8 +224,6 @@ struct Kernel {
           stage_d_q(params, stage.next_full(), group, d_q);
         }
       }
-      // dK overwrites keys that the other warpgroup's last product reads.
-      bar_sync(1, 256);
       Pipeline::finish(params, owned, job, first_row, d_k, d_v);
     });
   }
@@ -242,8 +241,8 @@ struct Kernel {
     const int warp = warp_index();
     if (warp == LOADER) {
       Pipeline::load(params);
-    } else if (elect()) {
-      warp == STORER ? Pipeline::store(params) : add(params, warp - FIRST_ADDER);
+    } else if (warp <= ADDERS && elect()) {
+      add(params, warp - 1);
     }
   }
 };

@@ -103,8 +103,6 @@ struct Kernel {
           slot.release();
         }
       };
-      // Gradients overwrite keys and values. If they are shared, both must have finished reading.
-      const auto await_other_group = [] { bar_sync(1, 256); };
 
       if constexpr (Pipeline::KEYS == 128) {
         DK d_k = {};
@@ -116,12 +114,10 @@ struct Kernel {
       } else if (group == 0) {
         DK d_k = {};
         for_each_step([&](const StepScores& step) { add_to_d_k(step, d_k); });
-        await_other_group();
         Pipeline::finish(params, owned, job, first_row, d_k, nullptr);
       } else {
         DV d_v = {};
         for_each_step([&](const StepScores& step) { add_to_d_v(step, d_v); });
-        await_other_group();
         Pipeline::finish(params, owned, job, first_row, nullptr, d_v);
       }
     });
@@ -134,12 +130,7 @@ struct Kernel {
       return math(params.attention, group);
     }
     shrink_registers<IS_TIGHT ? 24 : 40>();
-    const int warp = warp_index();
-    if (warp == LOADER) {
-      Pipeline::load(params);
-    } else if (warp == STORER && elect()) {
-      Pipeline::store(params);
-    }
+    if (warp_index() == LOADER) Pipeline::load(params);
   }
 };
 

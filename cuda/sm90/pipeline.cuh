@@ -1,14 +1,13 @@
 // How a block's warps divide the work and hand each other shared memory.
 //
-// Warpgroup 0 serves the others, which do the math. Its loader warp claims items, fetches their
-// tiles and describes each step, so math warps never wait for global memory. Its storer warp sends
-// results out through the slot that the item's rows came in.
+// Warpgroup 0 serves the others, which do the math. Its first warp, the loader, claims items,
+// fetches their tiles and describes each step, so math warps never wait for global memory.
 #pragma once
 
 #include "common/mask.cuh"
 #include "sm90/tile.cuh"
 
-enum ServiceWarp { LOADER, STORER, FIRST_ADDER };
+constexpr int LOADER = 0;
 
 // The shuffles tell the compiler that these are the same in all lanes.
 DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
@@ -108,7 +107,7 @@ struct alignas(16) Job {
 
   Claim claim;
   int first_row;
-  u32 flags;
+  u16 rows, flags;
 
   DEVICE bool is_end() const { return claim.item < 0; }
 };
@@ -119,7 +118,7 @@ template <class Owned, class Prefetch, class LoadRows, class Stream>
 DEVICE void load_jobs(const Work& work, Prefetch prefetch, LoadRows load_rows, Stream stream) {
   Owned owned;
   for (;;) {
-    Job job = {claim_next(work), 0, 0};
+    Job job = {claim_next(work), 0, 0, 0};
     if (job.is_end()) {
       const auto slot = owned.next_empty();
       if (elect()) store_shared(slot.note(), job), mbar_arrive(slot.full());
@@ -127,6 +126,7 @@ DEVICE void load_jobs(const Work& work, Prefetch prefetch, LoadRows load_rows, S
     }
     const Item item = load_global(work.items + job.claim.item);
     job.first_row = item.first_row;
+    job.rows = item.end_row - item.first_row;
     job.flags = (item.first_segment < item.end_segment ? Job::HAS_STEPS : 0u) |
                 (item.pieces > 1 ? Job::IS_CUT : 0u) |
                 (item.piece == item.pieces - 1 ? Job::IS_LAST_PIECE : 0u);
@@ -148,18 +148,6 @@ DEVICE void for_each_job(Work work) {
     if (job.is_end()) return;
     work(slot, job);
   }
-}
-
-// The storer, one thread. `store(slot, job)` starts the copies.
-template <class Owned, class Store>
-DEVICE void store_jobs(Store store) {
-  for_each_job<Owned>([&](auto slot, const Job& job) {
-    mbar_wait(slot.staged(), slot.phase);
-    store(slot, job);
-    bulk_commit();
-    bulk_wait_read<0>();
-    mbar_arrive(slot.empty());
-  });
 }
 
 // The note that comes with a step's columns. If it is masked, a table follows that gives each of

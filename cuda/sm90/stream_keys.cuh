@@ -71,15 +71,27 @@ struct StreamKeys {
     if (warp == LOADER) {
       load(params);
     } else if (warp == STORER && elect()) {
-      store_jobs<Queries>([&](QuerySlot slot, const Job& job) {
-        for_each_tile(params, job, [&](int group, int head, int token) {
-          ResultTile{q_tile(slot, group).address}.store(results, head, token);
-        });
-      });
+      store<ResultTile>(params, results);
     }
   }
 
  private:
+  static constexpr int STORER = 1;
+
+  // One thread sends results out, so that math warps can start the next item at once.
+  template <class ResultTile>
+  static DEVICE void store(const Sm90Params& params, const TensorMap& results) {
+    for_each_job<Queries>([&](QuerySlot slot, const Job& job) {
+      mbar_wait(slot.staged(), slot.phase);
+      for_each_tile(params, job, [&](int group, int head, int token) {
+        ResultTile{q_tile(slot, group).address}.store(results, head, token);
+      });
+      bulk_commit();
+      bulk_wait_read<0>();
+      mbar_arrive(slot.empty());
+    });
+  }
+
   template <class Visit>
   static DEVICE void for_each_tile(const Sm90Params& params, const Job& job, Visit visit) {
     const Packing& packing = params.attention.packing;

@@ -40,7 +40,7 @@ struct StreamQueries {
   static DEVICE QTile q_tile(QuerySlot slot) { return {slot.tiles()}; }
   static DEVICE OutTile d_out_tile(QuerySlot slot) { return {slot.tiles() + QTile::BYTES}; }
 
-  // `other_readers` threads besides the storer release each slot of keys.
+  // `other_readers` threads besides the math warps release each slot of keys.
   template <class Initialize>
   static DEVICE void start(const Packing& packing, int other_readers, Initialize initialize) {
     // Spare rows enter dK and dV with a weight of 0, so they must be finite. No copy writes them.
@@ -51,7 +51,7 @@ struct StreamQueries {
       }
     }
     start_block([&] {
-      Keys::initialize(1, 1 + other_readers);
+      Keys::initialize(1, MATH_WARPS + other_readers);
       Queries::initialize(2, MATH_WARPS);  // Filled by the copies and by their note.
       initialize();
     });
@@ -98,14 +98,6 @@ struct StreamQueries {
       }
     };
     load_jobs<Keys>(work, prefetch, load_keys, stream);
-  }
-
-  static DEVICE void store(const Sm90Params& params) {
-    store_jobs<Keys>([&](KeySlot slot, const Job& job) {
-      if (!(job.flags & Job::IS_LAST_PIECE) || wants_f32(params.attention)) return;
-      k_tile(slot).store(params.d_k, job.claim.head, job.first_row);
-      v_tile(slot).store(params.d_v, job.claim.head, job.first_row);
-    });
   }
 
   // One warpgroup's view of a step: 64 keys from the item's `first_row`-th, against its queries.
@@ -168,45 +160,40 @@ struct StreamQueries {
     }
   };
 
-  // Adds the item's other pieces, and writes or stages a warpgroup's 64 rows. Either gradient may
-  // be nullptr, if another warpgroup has it.
+  // Frees the keys, adds the item's other pieces, and writes a warpgroup's 64 rows. They go
+  // straight from registers, while the next keys arrive. A gradient that another warpgroup has is
+  // nullptr.
   template <class DK, class DV>
   static DEVICE void finish(const AttentionParams& params, KeySlot slot, const Job& job,
                             int first_row, DK&& d_k, DV&& d_v) {
+    slot.release();
     const auto for_each_gradient = [&](auto visit) {
       if constexpr (std::is_array_v<std::remove_reference_t<DK>>) {
-        visit(d_k, params.d_k, k_tile(slot), params.scoring.scale, first_row * QK_DIM);
+        visit(d_k, params.d_k, params.scoring.scale, first_row * QK_DIM);
       }
       if constexpr (std::is_array_v<std::remove_reference_t<DV>>) {
-        visit(d_v, params.d_v, v_tile(slot), Scores::gain(params),
-              KEYS * QK_DIM + first_row * V_DIM);
+        visit(d_v, params.d_v, Scores::gain(params), KEYS * QK_DIM + first_row * V_DIM);
       }
     };
     if (job.flags & Job::IS_CUT) {
       const Pieces<KEYS*(QK_DIM + V_DIM)> pieces(params, job.claim, threadIdx.x / 32 - 4);
       pieces.await_previous();
-      for_each_gradient([&](auto& values, auto&, auto, float, int at) { pieces.add(values, at); });
+      for_each_gradient([&](auto& values, auto&, float, int at) { pieces.add(values, at); });
       pieces.hand_on();
     }
-    if (job.flags & Job::IS_LAST_PIECE) {
-      for_each_gradient([&](auto& values, const Tensor& tensor, auto tile, float scale, int) {
-        scale_rows(values, scale, scale);
-        if (wants_f32(params)) {
-          const int key = job.first_row + first_row + row_of(0);
-          store_keys_f32(tensor, key, params.keys, job.claim.head, values);
-        } else {
-          tile.from_row(first_row).template write<Element>(values);
-        }
-      });
-    }
-    slot.hand_over_results();
+    if (!(job.flags & Job::IS_LAST_PIECE)) return;
+    const int key = job.first_row + first_row + row_of(0), end_key = job.first_row + job.rows;
+    for_each_gradient([&](auto& values, const Tensor& tensor, float scale, int) {
+      scale_rows(values, scale, scale);
+      if (tensor.element_type == TYPE_F32) {
+        store_keys_f32(tensor, key, end_key, job.claim.head, values);
+      } else {
+        store_keys<Element>(tensor, key, end_key, job.claim.head, values);
+      }
+    });
   }
 
  private:
-  static DEVICE bool wants_f32(const AttentionParams& params) {
-    return params.d_k.element_type == TYPE_F32;
-  }
-
   static DEVICE void load_queries(const Sm90Params& params, QuerySlot slot, QueryTile tile) {
     const Packing& packing = params.attention.packing;
     const u32 rows = TILES * packing.tokens * packing.heads;

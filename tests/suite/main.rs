@@ -19,6 +19,7 @@ mod dropout;
 mod edges;
 mod gpu;
 mod harness;
+mod kernels;
 mod packs;
 mod parity;
 mod property;
@@ -93,6 +94,7 @@ fn main() -> ExitCode {
         parity,
         edges,
         packs,
+        kernels,
         ranks,
         property,
         batches,

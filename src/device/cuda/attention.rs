@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 
 use super::family::{Instance, NATIVE_DIMS, Role};
 use super::gpu::{Gpu, size_for};
-use super::params::{AttentionParams, Packing, Scoring, Tensor};
+use super::params::{AttentionParams, Packing, Scoring};
 use super::scratch::Scratch;
 use super::small;
 use super::tiles::{BlockLists, List, Lists, Shape};
@@ -70,6 +70,7 @@ impl Attention {
     ) -> Result<AttentionParams> {
         // SAFETY: the counters lie within the scratch.
         unsafe { self.gpu.driver.zero(stream, operands.scratch, scratch.statistics as usize)? };
+        let continued = self.blocks[operands.block].continued_tiles;
         Ok(AttentionParams {
             q: operands.q.into(),
             k: operands.k.into(),
@@ -96,7 +97,8 @@ impl Attention {
             queries: operands.q.rows as i32,
             keys: operands.k.rows as i32,
             resumes: (operands.block > 0).into(),
-            continues: (operands.block + 1 < self.blocks.len()).into(),
+            first_continued: continued[0] as i32,
+            end_continued: continued[1] as i32,
             ..Zeroable::zeroed()
         })
     }
@@ -164,16 +166,13 @@ impl Prepared for Attention {
                 small::tile_statistics(&self.gpu, stream, launch, self.packing, params.statistics)?;
             }
             if let Some(queries) = &lists.backward_queries {
-                let (d_k, d_v, d_q) = (Tensor::zeroed(), Tensor::zeroed(), Tensor::zeroed());
-                let of_queries = AttentionParams { d_k, d_v, ..params };
-                self.launch(stream, Role::BackwardQueries, queries, operands, of_queries)?;
-                let of_keys = AttentionParams { d_q, ..params };
-                return self.launch(stream, Role::BackwardKeys, &lists.keys, operands, of_keys);
+                self.launch(stream, Role::BackwardQueries, queries, operands, params)?;
+                return self.launch(stream, Role::BackwardKeys, &lists.keys, operands, params);
             }
             // The fused kernel visits only the query tiles that meet a key.
             if operands.block == 0 && !lists.meets_every_query_tile {
                 small::fill(&self.gpu, stream, launch.d_q, 0.0)?;
-                if params.continues != 0 {
+                if self.blocks.len() > 1 {
                     let bytes = (scratch.key_sums - scratch.query_sums) as usize;
                     self.gpu.driver.zero(stream, params.query_sums, bytes)?;
                 }

@@ -6,12 +6,15 @@ pub(crate) mod driver;
 pub(crate) mod emulated;
 mod family;
 mod gpu;
+#[allow(clippy::undocumented_unsafe_blocks, reason = "bindgen writes this file")]
 mod params;
 pub(crate) mod real;
 mod scratch;
 mod sm80;
 mod sm90;
 mod small;
+#[cfg(all(test, feature = "emulator"))]
+mod tests;
 mod tiles;
 
 use std::sync::Arc;

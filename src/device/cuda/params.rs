@@ -48,10 +48,10 @@ pub struct Turn {
     pub ticket: ::std::os::raw::c_int,
 }
 #[repr(C)]
-#[repr(align(16))]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct Item {
     pub first_row: ::std::os::raw::c_int,
+    pub end_row: ::std::os::raw::c_int,
     pub first_segment: ::std::os::raw::c_int,
     pub end_segment: ::std::os::raw::c_int,
     pub first_turn: ::std::os::raw::c_int,
@@ -152,7 +152,9 @@ pub struct AttentionParams {
     pub queries: ::std::os::raw::c_int,
     pub keys: ::std::os::raw::c_int,
     pub resumes: u32,
-    pub continues: u32,
+    pub first_continued: ::std::os::raw::c_int,
+    pub end_continued: ::std::os::raw::c_int,
+    pub __bindgen_padding_1: [u8; 4usize],
 }
 #[repr(C)]
 #[repr(align(64))]
@@ -179,10 +181,8 @@ pub struct Sm90Params {
     pub out: TensorMap,
     pub d_out: TensorMap,
     pub d_q: TensorMap,
-    pub d_k: TensorMap,
-    pub d_v: TensorMap,
     pub attention: AttentionParams,
-    pub __bindgen_padding_0: [u8; 16usize],
+    pub __bindgen_padding_0: [u8; 8usize],
 }
 impl Default for Sm90Params {
     fn default() -> Self {

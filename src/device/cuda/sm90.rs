@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 
 use super::driver::{Driver, TensorMapSpec};
 use super::family::{Call, Instance, KernelSet, Resources, Role};
-use super::params::{SM90_SHARED_BYTES, Sm90Params, TYPE_F32, Tensor, TensorMap};
+use super::params::{SM90_SHARED_BYTES, Sm90Params, Tensor, TensorMap};
 use super::tiles::Tiling;
 use crate::Result;
 
@@ -12,7 +12,7 @@ use crate::Result;
 const QUERY_TILES_IN_ITEM: [u32; 4] = [3, 2, 2, 2];
 /// Of the plain variant, and of the general one.
 const KEYS_IN_ITEM: [[u32; 4]; 2] = [[128, 128, 128, 64], [128, 128, 64, 64]];
-const KEYS_IN_FORWARD_STEP: [u32; 4] = [128, 128, 96, 80];
+pub(super) const KEYS_IN_FORWARD_STEP: [u32; 4] = [128, 128, 96, 80];
 const KEYS_IN_BACKWARD_STEP: [u32; 4] = [64, 64, 80, 48];
 const QUERY_TILES_IN_FUSED_STEP: [Option<u32>; 4] = [Some(2), Some(1), None, None];
 
@@ -55,7 +55,7 @@ impl KernelSet for Sm90 {
 
         // A map that no copy will use stays blank.
         let map = |tensor: Tensor, [heads, rows]: [u64; 2], [box_heads, box_rows]: [u32; 2]| {
-            if tensor.address == 0 || tensor.element_type == TYPE_F32 || rows == 0 {
+            if tensor.address == 0 || rows == 0 {
                 return Ok(TensorMap::zeroed());
             }
             let spec = TensorMapSpec {
@@ -88,8 +88,6 @@ impl KernelSet for Sm90 {
             out: of_queries(attention.out)?,
             d_out: of_queries(attention.d_out)?,
             d_q: of_queries(attention.d_q)?,
-            d_k: of_keys(attention.d_k)?,
-            d_v: of_keys(attention.d_v)?,
             attention: *attention,
             ..Zeroable::zeroed()
         };

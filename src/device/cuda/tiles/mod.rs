@@ -5,16 +5,22 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+mod counts;
+#[cfg(test)]
+mod model;
 mod order;
 mod segments;
 mod shape;
+#[cfg(test)]
+mod tests;
 mod turns;
 
 use bytemuck::Pod;
-use segments::Draft;
+use segments::{Draft, key_bounds};
 pub(super) use shape::{Shape, Tiling};
 
-use super::params::{Item, Wave, Work};
+use super::params::{Span, Wave, Work};
 use crate::device::kernels::{KeyBlock, Problem};
 
 /// Arrays of any type, one after another, for a single upload.
@@ -24,7 +30,7 @@ pub(super) struct Tables(Vec<u8>);
 impl Tables {
     /// Returns the offset of the first entry.
     pub fn append<T: Pod>(&mut self, entries: &[T]) -> u64 {
-        let offset = self.0.len().next_multiple_of(align_of::<Item>());
+        let offset = self.0.len().next_multiple_of(align_of::<Span>());
         self.0.resize(offset, 0);
         self.0.extend_from_slice(bytemuck::cast_slice(entries));
         offset as u64
@@ -81,6 +87,8 @@ pub(super) struct BlockLists {
     pub cut_items: usize,
     /// Known for a fused pass alone.
     pub meets_every_query_tile: bool,
+    /// The first and the end of the query tiles that later blocks may visit.
+    pub continued_tiles: [u32; 2],
 }
 
 impl BlockLists {
@@ -101,12 +109,21 @@ impl BlockLists {
         };
 
         let step = shape.step(fused_tiles.unwrap_or(1));
-        let mut draft = Draft::of_keys(&block.visibility.by_key, shape, block.keys, step);
+        let spans = &block.visibility.by_key;
+        let mut draft =
+            Draft::of_keys(spans, shape, key_bounds(spans, shape, block.keys as u32), step);
         let (waves, cut_items) = order::order_keys(&mut draft, shape, step);
         let meets_every_query_tile = fused_tiles.is_some()
             && turns::assign(&mut draft, step) == shape.queries.div_ceil(step.tokens);
         let keys = List::new(&draft, waves, tables);
-        Self { forward, backward_queries, keys, cut_items, meets_every_query_tile }
+        Self {
+            forward,
+            backward_queries,
+            keys,
+            cut_items,
+            meets_every_query_tile,
+            continued_tiles: [0, 0],
+        }
     }
 
     pub fn is_fused(&self) -> bool {
@@ -135,6 +152,17 @@ impl Lists {
             } else {
                 BlockLists::new(block, index == 0, shape, &mut tables)
             });
+        }
+
+        // Whole items and steps are visited, also where only one of their tiles sees a key.
+        let visited = shape.step(shape.tiling.common_tiles());
+        let [mut first, mut end] = [shape.queries, 0];
+        for (lists, block) in blocks.iter_mut().zip(&problem.blocks).rev() {
+            lists.continued_tiles =
+                [first / visited.tokens, end.div_ceil(visited.tokens)].map(|at| at * visited.tiles);
+            for span in &block.visibility.by_query {
+                [first, end] = [first.min(span.rows.start), end.max(span.rows.end)];
+            }
         }
         Self { tables, blocks }
     }

@@ -14,6 +14,8 @@ const PIECE_FRACTION: u64 = 8;
 const SHORTEST_PIECE: u64 = 16;
 /// Keeps the tables small, and the number of claims within 32 bits.
 const MOST_PIECES: u64 = 1 << 19;
+/// Only items too short to be bound by their turns would ask for more, and lose their place in L2.
+const MOST_SEQUENCES: u64 = 8;
 
 const NO_WAVE: Wave = Wave { items: 0, band: 1 };
 
@@ -53,11 +55,34 @@ pub(super) fn order_keys(draft: &mut Draft, shape: &Shape, step: Step) -> ([Wave
     let band_steps = piece_steps(shape, step, steps);
     let cut_items = cut(draft, step, band_steps);
 
-    // An item trails the one before by about two steps. Other heads' items fill that time.
+    // An item follows the one before it by up to two steps, and would wait if it were claimed
+    // sooner. So several sequences of items are claimed side by side: heads, or parts of the list.
     let all_steps = (steps * shape.packing.parts as u64).max(1);
-    let band = (2 * shape.multiprocessors * draft.items.len() as u64).div_ceil(all_steps);
-    let band = band.clamp(1, shape.kv_heads.into()) as u32;
-    ([Wave { items: draft.items.len() as u32, band }, NO_WAVE], cut_items)
+    let items = draft.items.len() as u64;
+    let sequences = (2 * shape.multiprocessors * items + all_steps / 2) / all_steps;
+    let bands = (u64::from(shape.kv_heads) / sequences.max(1)).max(1);
+    let band = shape.kv_heads.div_ceil(bands as u32);
+    interleave(&mut draft.items, sequences.min(MOST_SEQUENCES).div_ceil(band.into()) as usize);
+    number_pieces(&mut draft.items, cut_items);
+    ([Wave { items: items as u32, band }, NO_WAVE], cut_items)
+}
+
+/// Takes an item from each of `ways` equal parts in turn.
+fn interleave(items: &mut Vec<Item>, ways: usize) {
+    if ways > 1 {
+        let length = items.len().div_ceil(ways);
+        let rounds = (0..length).flat_map(|round| items[round..].iter().step_by(length));
+        *items = rounds.copied().collect();
+    }
+}
+
+/// Pieces add up in the order of their claims.
+fn number_pieces(items: &mut [Item], cut_items: usize) {
+    let mut claimed = vec![0; cut_items];
+    for item in items.iter_mut().filter(|item| item.pieces > 1) {
+        item.piece = claimed[item.sum as usize];
+        claimed[item.sum as usize] += 1;
+    }
 }
 
 /// How many steps of one pack a piece should have, given the steps of all items.
@@ -103,11 +128,11 @@ fn cut(draft: &mut Draft, step: Step, band_steps: u32) -> usize {
         clipped.sort_by_key(|&(band, _)| band);
         let by_band = clipped.chunk_by(|left, right| left.0 == right.0);
         let (pieces, sum) = (by_band.clone().count() as i32, cut_items as i32);
-        for (piece, of_band) in (0..).zip(by_band) {
+        for of_band in by_band {
             let first_segment = segments.len() as i32;
             segments.extend(of_band.iter().map(|&(_, segment)| segment));
             let end_segment = segments.len() as i32;
-            let item = Item { first_segment, end_segment, piece, pieces, sum, ..item };
+            let item = Item { first_segment, end_segment, pieces, sum, ..item };
             banded.push((of_band[0].0, item));
         }
         cut_items += 1;

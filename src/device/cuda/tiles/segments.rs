@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::shape::{Shape, Step};
-use crate::device::cuda::params::{self, EDGE_MOVES, Item, Segment, Turn};
+use crate::device::cuda::params::{self, EDGE_MOVES, Item, Segment, TILE_ROWS, Turn};
 use crate::plan::span::{Edge, Span};
 
 /// A list's tables, while they are being made.
@@ -18,10 +18,10 @@ pub(super) struct Draft {
 }
 
 struct Grid {
-    rows: u32,
-    item_rows: u32,
-    /// Rows from here on need no mask, because their results are dropped.
-    masked_rows: u32,
+    /// The first row of each item, and then the number of rows.
+    bounds: Vec<u32>,
+    /// The rows that a kernel takes, if those that an item lacks must be masked.
+    masked_rows: Option<u32>,
     /// A segment runs over at most this many columns that no row meets.
     gap: i32,
     lists_empty_items: bool,
@@ -42,38 +42,40 @@ impl Segment {
 
 impl Draft {
     pub fn of_queries(spans: &[Span], shape: &Shape, tiles: u32, lists_empty_items: bool) -> Self {
-        let (rows, gap) = (shape.queries, shape.tiling.keys as i32);
-        let item_rows = tiles * shape.packing.tokens as u32;
-        Self::new(spans, &Grid { rows, item_rows, masked_rows: rows, gap, lists_empty_items })
+        let firsts = (0..shape.queries).step_by(shape.step(tiles).tokens as usize);
+        let (bounds, gap) = (firsts.chain([shape.queries]).collect(), shape.tiling.keys as i32);
+        Self::new(spans, &Grid { bounds, masked_rows: None, gap, lists_empty_items })
     }
 
-    /// Keys past the end read as zeros and would enter dQ, so they are masked like any others.
-    pub fn of_keys(spans: &[Span], shape: &Shape, keys: usize, step: Step) -> Self {
-        let (rows, item_rows, gap) = (keys as u32, shape.tiling.keys, step.tokens as i32);
-        let grid = Grid { rows, item_rows, masked_rows: u32::MAX, gap, lists_empty_items: true };
-        Self::new(spans, &grid)
+    /// Keys past an item's end would enter dQ, so they are masked like any others.
+    pub fn of_keys(spans: &[Span], shape: &Shape, bounds: Vec<u32>, step: Step) -> Self {
+        let (masked_rows, gap) = (Some(shape.tiling.keys), step.tokens as i32);
+        Self::new(spans, &Grid { bounds, masked_rows, gap, lists_empty_items: true })
     }
 
     /// Items ascend. Within each, segments descend, as the steps within a segment do.
     fn new(spans: &[Span], grid: &Grid) -> Self {
-        let item_count = grid.rows.div_ceil(grid.item_rows) as usize;
-        let mut draft = Self { spans: Vec::with_capacity(spans.len()), ..Self::default() };
-        let mut found = Vec::with_capacity(item_count);
+        let mut draft = Self {
+            items: Vec::with_capacity(grid.bounds.len()),
+            spans: Vec::with_capacity(spans.len()),
+            ..Self::default()
+        };
+        let mut found = Vec::with_capacity(grid.bounds.len());
         if spans.is_sorted_by(|left, right| left.rows.end <= right.rows.start) {
             draft.add_layer(spans, grid, &mut found);
         } else {
             layers(spans).iter().for_each(|layer| draft.add_layer(layer, grid, &mut found));
         }
-        found.sort_by_key(|(first_row, segment)| (*first_row, Reverse(segment.end)));
+        found.sort_by_key(|(item, segment)| (*item, Reverse(segment.end)));
 
-        draft.items.reserve(item_count);
         let mut end = 0;
-        for first_row in (0..grid.rows).step_by(grid.item_rows as usize) {
+        for (index, rows) in grid.bounds.windows(2).enumerate() {
             let start = end;
-            end += found[start..].iter().take_while(|(row, _)| *row == first_row).count();
+            end += found[start..].iter().take_while(|(item, _)| *item == index).count();
             if start < end || grid.lists_empty_items {
                 draft.items.push(Item {
-                    first_row: first_row as i32,
+                    first_row: rows[0] as i32,
+                    end_row: rows[1] as i32,
                     first_segment: start as i32,
                     end_segment: end as i32,
                     pieces: 1,
@@ -85,25 +87,60 @@ impl Draft {
         draft
     }
 
-    /// Adds segments to `found`, each with its item's first row, for spans that share no row.
-    fn add_layer(&mut self, layer: &[Span], grid: &Grid, found: &mut Vec<(u32, Segment)>) {
+    /// Adds segments to `found`, each with the index of its item, for spans that share no row.
+    fn add_layer(&mut self, layer: &[Span], grid: &Grid, found: &mut Vec<(usize, Segment)>) {
         let base = self.spans.len();
         self.spans.extend(layer.iter().map(encode));
-        let (mut next, mut first_row) = (0, 0);
+        let (mut next, mut item) = (0, 0);
         while let Some(upcoming) = layer.get(next) {
-            if upcoming.rows.start >= first_row + grid.item_rows {
-                first_row = upcoming.rows.start - upcoming.rows.start % grid.item_rows;
+            if upcoming.rows.start >= grid.bounds[item + 1] {
+                item = grid.bounds.partition_point(|&bound| bound <= upcoming.rows.start) - 1;
             }
-            let end_row = first_row + grid.item_rows;
-            let (segment, used) = gather(&layer[next..], first_row..end_row, grid);
+            let rows = grid.bounds[item]..grid.bounds[item + 1];
+            let (segment, used) = gather(&layer[next..], rows.clone(), grid);
             let (first_span, end_span) = ((base + next) as i32, (base + next + used) as i32);
-            found.push((first_row, Segment { first_span, end_span, ..segment }));
+            found.push((item, Segment { first_span, end_span, ..segment }));
             next += used;
-            if layer[next - 1].rows.end > end_row {
-                (next, first_row) = (next - 1, end_row);
+            if layer[next - 1].rows.end > rows.end {
+                (next, item) = (next - 1, item + 1);
             }
         }
     }
+}
+
+/// The first key of each item, and then `keys`.
+///
+/// An item that takes only the first few keys of a document must walk all its queries for them. It
+/// ends before that document instead, if the steps saved outweigh the rows left unused.
+pub(super) fn key_bounds(spans: &[Span], shape: &Shape, keys: u32) -> Vec<u32> {
+    /// What starting and ending an item costs, in rows of queries.
+    const ITEM_COST: u64 = TILE_ROWS as u64;
+    let most = shape.tiling.keys;
+    let mut bounds = Vec::with_capacity((keys / most) as usize + 2);
+    let (mut first, mut next, mut rows_end) = (0, 0, 0);
+    while first < keys {
+        bounds.push(first);
+        let full = keys.min(first + most);
+        let mut fresh = None;
+        while let Some(span) = spans.get(next).filter(|span| span.rows.start < full) {
+            let columns = span.interval(span.rows.start);
+            let continues = spans[..next].last().is_some_and(|before| {
+                let shared = before.interval(before.rows.end - 1);
+                shared.start < columns.end && columns.start < shared.end
+            });
+            if span.rows.start >= rows_end.max(first + 1) && !continues {
+                fresh = Some((span.rows.start, columns.len() as u64));
+            }
+            (next, rows_end) = (next + 1, rows_end.max(span.rows.end));
+        }
+        let pays = |&(start, queries): &(u32, u64)| {
+            let (used, unused) = (u64::from(start - first), u64::from(full - start));
+            rows_end > full && queries * shape.group() * used > ITEM_COST * unused
+        };
+        first = fresh.filter(pays).map_or(full, |(start, _)| start);
+    }
+    bounds.push(keys);
+    bounds
 }
 
 /// Returns the segment that the first of `spans` begins within `rows`, and how many spans it takes.
@@ -125,7 +162,7 @@ fn gather(spans: &[Span], rows: Range<u32>, grid: &Grid) -> (Segment, usize) {
         rows_met += end - first;
         used += 1;
     }
-    if rows_met < rows.end.min(grid.masked_rows) - rows.start {
+    if rows_met < grid.masked_rows.unwrap_or(rows.end - rows.start) {
         segment.unmasked_end = 0;
     }
     (segment, used)

@@ -21,6 +21,16 @@ pub(in crate::device::cuda) struct Tiling {
     pub fused_tiles: Option<u32>,
 }
 
+impl Tiling {
+    /// A number of query tiles that every kernel's items or steps divide.
+    pub(super) fn common_tiles(self) -> u32 {
+        let others = [self.backward_tiles, self.fused_tiles.unwrap_or(1)];
+        others.into_iter().fold(self.forward_tiles, |common, tiles| {
+            if common.is_multiple_of(tiles) { common } else { common * tiles }
+        })
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(in crate::device::cuda) struct Shape {
     pub tiling: Tiling,
@@ -46,10 +56,8 @@ impl Shape {
     pub fn new(problem: &Problem, dims: [usize; 2], tiling: Tiling, gpu: Properties) -> Self {
         let heads = packed_heads(problem, tiling);
         let tokens = TILE_ROWS / heads;
-        let at_once =
-            [tiling.forward_tiles, tiling.backward_tiles, tiling.fused_tiles.unwrap_or(1)];
-        let filled = (problem.queries as u32).div_ceil(tokens);
-        let tiles = at_once.iter().fold(0, |most, &count| filled.next_multiple_of(count).max(most));
+        let tiles =
+            (problem.queries as u32).div_ceil(tokens).next_multiple_of(tiling.common_tiles());
         Self {
             tiling,
             packing: Packing {
@@ -112,7 +120,8 @@ fn packed_heads(problem: &Problem, tiling: Tiling) -> u32 {
         let keys_walked = mean_keys + u64::from(tiling.keys / 2 + tiling.forward_tiles * tokens);
         (keys_walked << 16) / u64::from(tokens * heads)
     };
-    let divisors = (1..=MOST_PACKED_HEADS).filter(|&heads| problem.group % heads as usize == 0);
+    let divisors =
+        (1..=MOST_PACKED_HEADS).filter(|&heads| problem.group.is_multiple_of(heads as usize));
     let least = divisors.clone().map(cost).min().unwrap_or(0);
     // Of those within half a per cent, the narrowest has the shortest list.
     divisors.into_iter().find(|&heads| cost(heads) <= least + least / 200).unwrap_or(1)

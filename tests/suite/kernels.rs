@@ -1,0 +1,94 @@
+//! A case for each GPU kernel, and for each path through one.
+//!
+//! `the_suite_reaches_each_path` in `src/device/cuda/tiles/tests.rs` checks that these shapes do.
+
+use anyhow::Result;
+use ringattn::{Config, DType, Strategy};
+
+use crate::Suite;
+use crate::harness::*;
+
+const DIMS: [(usize, usize); 4] = [(64, 64), (128, 128), (192, 128), (256, 256)];
+
+pub fn register(suite: &mut Suite) {
+    type Case = fn(Backend, Heads) -> Result<()>;
+    let mut add = |name: &str, case: Case, (qk_dim, v_dim), dtype| {
+        let heads = Heads { v_dim, dtype, ..Heads::new(2, 1, qk_dim) };
+        let name = format!("{name}::dim_{qk_dim}_{dtype}");
+        suite.add_for(
+            |backend| backend != Backend::Cpu,
+            &name,
+            move |backend| case(backend, heads),
+        );
+    };
+    for dims in DIMS {
+        for dtype in [DType::Bf16, DType::F16] {
+            add("plain", plain, dims, dtype);
+            add("general", general, dims, dtype);
+            add("few_queries", few_queries, dims, dtype);
+        }
+        add("cut_items", cut_items, dims, DType::Bf16);
+        add("blind_tiles", blind_tiles, dims, DType::Bf16);
+        add("several_blocks", several_blocks, dims, DType::Bf16);
+        add("extreme_among_ordinary", extreme_among_ordinary, dims, DType::Bf16);
+    }
+    add("cut_items_in_a_ring", cut_items_in_a_ring, DIMS[1], DType::F16);
+}
+
+/// Query tiles with one, two and three contributors, and first steps of every width.
+const MIXED: [usize; 4] = [150, 5, 30, 270];
+
+fn plain(backend: Backend, heads: Heads) -> Result<()> {
+    check(backend, &Problem::causal(&MIXED, heads)?).map(drop)
+}
+
+fn general(backend: Backend, heads: Heads) -> Result<()> {
+    let options = |config: Config| config.softcap(3.0).alibi([0.01, 0.1]).dropout(0.2);
+    check(backend, &Problem::causal(&MIXED, heads)?.with_options(options)).map(drop)
+}
+
+/// Takes the split backward pass at every head dim.
+fn few_queries(backend: Backend, heads: Heads) -> Result<()> {
+    let problem = Problem::causal(&[70], Heads { query: 1, ..heads })?;
+    check(backend, &problem.with_keys(&[0, 900], 0)?).map(drop)
+}
+
+fn cut_items(backend: Backend, heads: Heads) -> Result<()> {
+    check(backend, &Problem::causal(&[450], Heads { query: 8, ..heads })?).map(drop)
+}
+
+/// Whole tiles of queries see nothing, and under the window whole items of keys are unseen.
+fn blind_tiles(backend: Backend, heads: Heads) -> Result<()> {
+    check(backend, &Problem::causal(&[400], heads)?.with_keys(&[0, 140], 0)?.with_sinks())?;
+    let problem = Problem::causal(&[40], heads)?.with_options(|config| config.window_left(20));
+    check(backend, &problem.with_keys(&[0, 400], 0)?).map(drop)
+}
+
+/// The last rank has nine queries of a long document. Its own block is fused where it can be, and
+/// hands its sums to a split one. The first rank has few keys of it, and both its blocks are fused.
+fn several_blocks(backend: Backend, heads: Heads) -> Result<()> {
+    let problem =
+        Problem::full(&[200, 80, 80, 40, 409, 130, 130, 131], Heads { query: 1, ..heads })?;
+    let ring = Setup { ranks: 3, strategy: Some(Strategy::Ring), ..SOLO };
+    ring.check(backend, &problem, &Expected::new(&problem)?).map(drop)
+}
+
+/// Pieces of dK and dV that end in f32.
+fn cut_items_in_a_ring(backend: Backend, heads: Heads) -> Result<()> {
+    let problem = Problem::causal(&[520], Heads { query: 8, ..heads })?;
+    let ring = Setup { ranks: 2, strategy: Some(Strategy::Ring), ..SOLO };
+    ring.check(backend, &problem, &Expected::new(&problem)?).map(drop)
+}
+
+/// A token with huge scores gets its own value and gradient, and leaves the rest of its tile exact.
+fn extreme_among_ordinary(backend: Backend, heads: Heads) -> Result<()> {
+    let mut problem = Problem::causal(&[5, 1, 9], heads)?;
+    let Operands { q, k, .. } = &mut problem.operands;
+    for array in [q, k] {
+        let width = array.width();
+        array.values[5 * width..][..width].fill(133_120.0);
+    }
+    let (results, expected) = (SOLO.run(backend, &problem)?, Expected::new(&problem)?);
+    close("out", &results.out, &expected.exact.out, expected.tolerances[0])?;
+    close("d_v", &results.d_v, &expected.exact.d_v, expected.tolerances[4])
+}
