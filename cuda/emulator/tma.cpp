@@ -27,8 +27,8 @@ void cut_box(std::vector<Piece>& pieces, const void* opaque, int x, int y, int z
   check_tensor_map(opaque, place);
   const auto& map = *static_cast<const TensorMap*>(opaque);
   const auto [width, height, depth] = map.box_extents;
-  check_shared(shared, width * height * depth * map.ELEMENT_BYTES, 128, place);
-  constexpr int PER_CHUNK = CHUNK_BYTES / map.ELEMENT_BYTES;
+  check_shared(shared, width * height * depth * TensorMap::ELEMENT_BYTES, 128, place);
+  constexpr int PER_CHUNK = CHUNK_BYTES / TensorMap::ELEMENT_BYTES;
   if (x % PER_CHUNK) fault(place, "misaligned: a box starts at column %d", x);
 
   for (int64_t plane = z; plane < int64_t(z) + depth; ++plane) {
@@ -38,8 +38,9 @@ void cut_box(std::vector<Piece>& pieces, const void* opaque, int x, int y, int z
         Piece piece{nullptr, swizzled(shared, map.swizzle_bytes), 0};
         if (row_exists && u64(column) < map.extents[0]) {
           piece.global = map.address + plane * map.strides[1] + row * map.strides[0] +
-                         column * map.ELEMENT_BYTES;
-          piece.bytes = std::min<u64>(map.extents[0] - column, PER_CHUNK) * map.ELEMENT_BYTES;
+                         column * TensorMap::ELEMENT_BYTES;
+          piece.bytes =
+              std::min<u64>(map.extents[0] - column, PER_CHUNK) * TensorMap::ELEMENT_BYTES;
           check_global(piece.global, piece.bytes, CHUNK_BYTES, place);
         }
         pieces.push_back(piece);
