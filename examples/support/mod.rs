@@ -1,4 +1,4 @@
-//! What the examples `attend` and `ring` share with the test suite.
+//! What the examples, the benchmarks and the test suite share.
 
 #![allow(dead_code, reason = "each program that includes this module uses a part of it")]
 

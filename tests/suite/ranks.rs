@@ -81,8 +81,7 @@ fn idle_ranks(backend: Backend) -> Result<()> {
     let mut placements = PLACEMENTS.into_iter().cycle();
     for ranks in 2..=4 {
         for length in 0..=4 * ranks + 1 {
-            // Plain attention's error over a handful of elements would be a matter of luck.
-            let problem = Problem::causal(&[length], Heads::new(8, 2, 64))?.with_sinks();
+            let problem = Problem::causal(&[length], SMALL)?.with_sinks();
             let expected = Expected::new(&problem)?;
             for setup in Setup::each_strategy(ranks) {
                 for placement in placements.by_ref().take(if backend.is_emulated() { 1 } else { 4 })
@@ -102,8 +101,8 @@ fn remote_gradients(backend: Backend) -> Result<()> {
     let expected = Expected::new(&problem)?;
     for setup in Setup::each_strategy(3) {
         let results = setup.check(backend, &problem, &expected)?;
-        let mut first_rank = results.d_k.chunks(8).take(4).chain(results.d_v.chunks(8).take(4));
-        ensure!(first_rank.all(|row| row.iter().any(|&value| value != 0.0)), "{setup:?}");
+        let mut first_rank = results.d_k[..4 * 8].iter().chain(&results.d_v[..4 * 8]);
+        ensure!(first_rank.all(|&value| value != 0.0), "{setup:?}");
     }
     Ok(())
 }
