@@ -38,6 +38,11 @@ impl Runtime for Cpu {
         if base.is_null() {
             return Err(Error::OutOfMemory { bytes });
         }
+        if cfg!(debug_assertions) {
+            // NaN in every float type, so that tests notice a read of what was never written.
+            // SAFETY: this is the fresh allocation.
+            unsafe { base.write_bytes(0xFF, layout.size()) };
+        }
         // The last byte of the padding says how many come before it.
         let skipped = ALIGNMENT - 1 - base.addr() % ALIGNMENT;
         // SAFETY: `skipped` is below the alignment, so this is within the padding.
