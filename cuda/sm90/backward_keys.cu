@@ -23,13 +23,6 @@ struct Kernel {
   // dK and dV then take 160 registers.
   static constexpr bool IS_TIGHT = QK_DIM == 192 && Pipeline::KEYS == 128;
 
-  template <class... Registers>
-  static DEVICE void end_step(Registers&... registers) {
-    // Or the next copy into the slot could overtake the loads of the statistics.
-    fence_async_proxy();
-    await_products<0>(registers...);
-  }
-
   // Each of these four runs one step for one warpgroup.
 
   static DEVICE void add_to_both(const StepScores& step, DK& d_k, DV& d_v) {
@@ -42,7 +35,7 @@ struct Kernel {
     to_operand<Element>(d_weights, d_scores);
     start_sum<Element>(d_v, weights, step.d_out());
     start_sum<Element>(d_k, d_weights, step.q());
-    end_step(d_k, d_v, weights, d_weights);
+    await_products<0>(d_k, d_v, weights, d_weights);
   }
 
   // Rounds P before dP starts, which saves 16 registers. For the plain variant alone.
@@ -64,7 +57,7 @@ struct Kernel {
     pin(d_weights);
     start_sum<Element>(d_v, weights, step.d_out());
     start_sum<Element>(d_k, d_weights, step.q());
-    end_step(d_k, d_v, weights, d_weights);
+    await_products<0>(d_k, d_v, weights, d_weights);
   }
 
   static DEVICE void add_to_d_k(const StepScores& step, DK& d_k) {
@@ -75,7 +68,7 @@ struct Kernel {
     step.gradients(scores, d_scores);
     to_operand<Element>(d_weights, d_scores);
     start_sum<Element>(d_k, d_weights, step.q());
-    end_step(d_k, d_weights);
+    await_products<0>(d_k, d_weights);
   }
 
   static DEVICE void add_to_d_v(const StepScores& step, DV& d_v) {
@@ -85,7 +78,7 @@ struct Kernel {
     step.probabilities(scores);
     to_operand<Element>(weights, scores);
     start_sum<Element>(d_v, weights, step.d_out());
-    end_step(d_v, weights);
+    await_products<0>(d_v, weights);
   }
 
   static DEVICE void math(const AttentionParams& params, int group) {
@@ -100,6 +93,9 @@ struct Kernel {
           const Step step = load_shared<Step>(slot.note());
           more = !(step.flags & Step::IS_LAST);
           if (step.flags & meets) add(StepScores{params, job, owned, first_row, slot, step});
+          // Or the next copy could overtake the loads of the statistics. Fencing earlier, while the
+          // products run, crashes ptxas 12.9.
+          fence_async_proxy();
           slot.release();
         }
       };

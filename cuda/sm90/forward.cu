@@ -23,8 +23,6 @@ struct Kernel {
   static constexpr int KEYS = Pipeline::KEYS;
   // At head dim 64 the test costs more than the multiplications that it saves.
   static constexpr bool LAZY_RESCALE = V_DIM > 64;
-  // Two more copies of the options' code would take long to compile.
-  static constexpr bool NARROWS = VARIANT == Variant::Plain;
 
   // The groups take turns on the tensor cores, so that one's softmax hides in another's products.
   static DEVICE void await_turn(int group) { bar_sync(1 + group, 256); }
@@ -65,9 +63,9 @@ struct Kernel {
           weigh(scores);
           to_operand<Element>(weights, scores);
         };
-        if (NARROWS && step.columns <= 32) {
+        if (step.columns <= 32) {
           first_step(std::integral_constant<int, 32>());
-        } else if (NARROWS && step.columns <= 64) {
+        } else if (step.columns <= 64) {
           first_step(std::integral_constant<int, 64>());
         } else {
           first_step(std::integral_constant<int, KEYS>());

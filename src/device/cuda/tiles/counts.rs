@@ -94,8 +94,7 @@ impl Counter<'_> {
             for (index, segment) in draft.segments[item.segments()].iter().enumerate() {
                 let keys = (segment.end - segment.start) as usize;
                 let left_over = (keys - 1) % width + 1;
-                let narrows = index == 0 && self.problem.softcap.is_none();
-                let narrow = [32, 64].into_iter().find(|&fits| narrows && left_over <= fits);
+                let narrow = [32, 64].into_iter().find(|&fits| index == 0 && left_over <= fits);
                 columns[0] += keys.next_multiple_of(width);
                 columns[1] += keys - left_over + narrow.unwrap_or(width);
             }
