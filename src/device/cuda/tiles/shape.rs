@@ -6,7 +6,7 @@ use crate::device::kernels::Problem;
 use crate::plan::span::{Span, Visibility};
 
 /// Wider packs would save few keys, and make many items.
-const MOST_PACKED_HEADS: u32 = 16;
+const MOST_PACKED_HEADS: u32 = 8;
 
 /// How a family's kernels divide their work at one head dim.
 #[derive(Clone, Copy, Debug)]
