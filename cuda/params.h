@@ -13,6 +13,8 @@ typedef __UINT64_TYPE__ uint64_t;
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 #endif
 
+#include "sizes.h"
+
 /// Rows of a query tile: some tokens, times some query heads of one KV head.
 #define TILE_ROWS 64
 /// The most warps that share an item's keys.

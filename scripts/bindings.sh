@@ -15,7 +15,7 @@ generate() {
   local output=$1 bindings
   shift
   # The libclang wheel has no stddef.h of its own.
-  bindings=$("$tools/bin/bindgen" --rust-target 1.88 --rust-edition 2024 --no-include-path-detection \
+  bindings=$("$tools/bin/bindgen" --rust-target 1.89 --rust-edition 2024 --no-include-path-detection \
     --rustfmt-configuration-file "$PWD/rustfmt.toml" "$@" -isystem "$(c++ -print-file-name=include)")
   if [[ $mode != --check ]]; then
     echo "$bindings" >"$output"
@@ -33,6 +33,6 @@ generate src/comm/nccl/bindings.rs "$tools/nccl/nvidia/nccl/include/nccl.h" \
   -- -I "$tools/cuda/nvidia/cu13/include"
 
 generate src/device/cuda/params.rs cuda/params.h \
-  --no-doc-comments --no-layout-tests --explicit-padding --with-derive-default \
+  --no-doc-comments --no-layout-tests --no-prepend-enum-name --explicit-padding --with-derive-default \
   --with-derive-custom-struct '.*=bytemuck::Pod,bytemuck::Zeroable' \
   -- -Wno-pragma-once-outside-header

@@ -10,17 +10,11 @@
 
 namespace {
 
-// Either way, each four warps take 64 columns of dQ. src/device/cuda/sm80.rs mirrors the keys and
-// threads, and the shared memory that these need.
-template <int DIM>
-constexpr QueryStreamSizes SIZES =
-    DIM == 64 ? QueryStreamSizes{128, 2, 128, 32} : QueryStreamSizes{128, 1, 256, 32};
-
 template <class Element, int DIM, int, Variant VARIANT>
 struct Kernel {
-  using Pipeline = StreamQueries<Element, DIM, DIM, VARIANT, SIZES<DIM>>;
+  using Pipeline = StreamQueries<Element, DIM, DIM, VARIANT, TILE_ROWS / 2>;
   static constexpr int THREADS = Pipeline::THREADS, KEYS = Pipeline::KEYS, BANDS = Pipeline::BANDS;
-  static_assert(THREADS == 2 * DIM && 2 * Pipeline::COLUMNS == TILE_ROWS);
+  static_assert(THREADS == 2 * DIM, "each four warps take 64 columns of dQ");
 
   // dS^T, through which warps exchange keys for queries. Tiles use two of these in turn.
   using GradientTile = Tile<KEYS, TILE_ROWS>;
@@ -28,9 +22,11 @@ struct Kernel {
   static constexpr bool KEEPS_VALUES = DIM == 128;
   using Values = std::conditional_t<KEEPS_VALUES, KeptBand<DIM>, BandsOfTile<BANDS, KEYS, DIM>>;
 
+  static constexpr u32 GRADIENTS = Pipeline::VALUES + (KEEPS_VALUES ? 0 : Pipeline::VTile::BYTES);
+  static_assert(GRADIENTS + 2 * GradientTile::BYTES <= at_dim(SM80_FUSED_KIB, DIM) << 10);
+
   static DEVICE GradientTile gradient_tile(u32 count) {
-    const u32 first = Pipeline::v().address + (KEEPS_VALUES ? 0 : Pipeline::VTile::BYTES);
-    return {first + count % 2 * GradientTile::BYTES};
+    return {shared_base() + GRADIENTS + count % 2 * GradientTile::BYTES};
   }
 
   // A query tile and its turn. The last few are kept in shared memory, to spare registers. The

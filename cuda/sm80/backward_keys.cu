@@ -4,17 +4,12 @@
 
 namespace {
 
-// src/device/cuda/sm80.rs mirrors the keys and threads, and the shared memory that these need.
-template <int QK_DIM, Variant VARIANT>
-constexpr QueryStreamSizes SIZES =
-    QK_DIM == 64    ? QueryStreamSizes{128, 2, 128, VARIANT == Variant::Plain ? 32 : 16}
-    : QK_DIM == 128 ? QueryStreamSizes{128, 1, 256, 32}
-    : QK_DIM == 192 ? QueryStreamSizes{64, 1, 128, VARIANT == Variant::Plain ? 32 : 16}
-                    : QueryStreamSizes{64, 1, 256, 16};
-
 template <class Element, int QK_DIM, int V_DIM, Variant VARIANT>
 struct Kernel {
-  using Pipeline = StreamQueries<Element, QK_DIM, V_DIM, VARIANT, SIZES<QK_DIM, VARIANT>>;
+  static constexpr int COLUMNS =
+      at_dim(VARIANT == Variant::Plain ? BY_DIM(32, 32, 32, 16) : BY_DIM(16, 32, 16, 16), QK_DIM);
+  using Pipeline = StreamQueries<Element, QK_DIM, V_DIM, VARIANT, COLUMNS>;
+  static_assert(Pipeline::VALUES + Pipeline::VTile::BYTES <= at_dim(SM80_D_KV_KIB, QK_DIM) << 10);
   static constexpr int THREADS = Pipeline::THREADS, BANDS = Pipeline::BANDS;
   // At head dim 256 a warp has the registers for one gradient, so two warps take the same keys.
   static constexpr bool SHARES_KEYS = THREADS / 2 * BANDS > Pipeline::KEYS;

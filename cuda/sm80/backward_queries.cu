@@ -5,20 +5,12 @@
 
 namespace {
 
-// src/device/cuda/sm80.rs mirrors the tiles, and the shared memory that these need.
-template <int QK_DIM>
-constexpr StreamSizes SIZES = QK_DIM == 64    ? StreamSizes{2, 48}
-                              : QK_DIM == 128 ? StreamSizes{2, 32}
-                              : QK_DIM == 192 ? StreamSizes{1, 64}
-                                              : StreamSizes{1, 32};
-
 template <class Element, int QK_DIM, int V_DIM, Variant VARIANT>
 struct Kernel {
-  static constexpr int BANDS = SIZES<QK_DIM>.tiles;
+  static constexpr int BANDS = at_dim(SM80_D_Q_TILES, QK_DIM);
   // The options need registers of their own.
-  static constexpr int KEYS = VARIANT == Variant::Plain ? SIZES<QK_DIM>.keys
-                              : QK_DIM == 128           ? 16
-                                                        : 32;
+  static constexpr int KEYS =
+      at_dim(VARIANT == Variant::Plain ? BY_DIM(48, 32, 64, 32) : BY_DIM(32, 16, 32, 32), QK_DIM);
   using Pipeline = StreamKeys<BANDS, KEYS>;
   using Scores = ScoreTile<VARIANT, Rows::Queries>;
   static constexpr int THREADS = Pipeline::THREADS;
@@ -28,6 +20,7 @@ struct Kernel {
     const Tile<Pipeline::ROWS, V_DIM> d_out = {q.address + q.BYTES};
     const Tile<KEYS, QK_DIM> k = {d_out.address + d_out.BYTES};
     const Tile<KEYS, V_DIM> v = {k.address + k.BYTES};
+    static_assert(q.BYTES + d_out.BYTES + k.BYTES + v.BYTES <= at_dim(SM80_D_Q_KIB, QK_DIM) << 10);
     const Pipeline pipeline(params);
     pipeline.load_queries(d_out, params.d_out);
     pipeline.load_queries(q, params.q);

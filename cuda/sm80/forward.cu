@@ -5,17 +5,11 @@
 
 namespace {
 
-// src/device/cuda/sm80.rs mirrors the tiles, and the shared memory that these need.
-template <int QK_DIM>
-constexpr StreamSizes SIZES = QK_DIM <= 128   ? StreamSizes{2, 64}
-                              : QK_DIM == 192 ? StreamSizes{2, 48}
-                                              : StreamSizes{1, 48};
-
 template <class Element, int QK_DIM, int V_DIM, Variant VARIANT>
 struct Kernel {
-  static constexpr int BANDS = SIZES<QK_DIM>.tiles;
+  static constexpr int BANDS = at_dim(SM80_FORWARD_TILES, QK_DIM);
   // The options need registers of their own.
-  static constexpr int KEYS = VARIANT == Variant::Plain ? SIZES<QK_DIM>.keys : 32;
+  static constexpr int KEYS = VARIANT == Variant::General ? 32 : QK_DIM <= 128 ? 64 : 48;
   using Pipeline = StreamKeys<BANDS, KEYS>;
   using Scores = ScoreTile<VARIANT, Rows::Queries>;
   static constexpr int THREADS = Pipeline::THREADS;
@@ -24,6 +18,7 @@ struct Kernel {
     const Tile<Pipeline::ROWS, QK_DIM> q = {shared_base()};
     const Tile<KEYS, QK_DIM> k = {q.address + q.BYTES};
     const Tile<KEYS, V_DIM> v = {k.address + k.BYTES};
+    static_assert(q.BYTES + k.BYTES + v.BYTES <= at_dim(SM80_FORWARD_KIB, QK_DIM) << 10);
     const Pipeline pipeline(params);
     pipeline.load_queries(q, params.q);
 

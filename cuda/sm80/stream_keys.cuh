@@ -9,11 +9,6 @@
 #include "common/scores.cuh"
 #include "sm80/view.cuh"
 
-struct StreamSizes {
-  int tiles;  // Of queries, in one item.
-  int keys;   // In one step.
-};
-
 template <int BANDS, int KEYS>
 struct StreamKeys {
   static constexpr int THREADS = 128, ROWS = BANDS * TILE_ROWS;

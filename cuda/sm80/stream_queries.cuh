@@ -7,17 +7,13 @@
 #include "common/sums.cuh"
 #include "sm80/view.cuh"
 
-struct QueryStreamSizes {
-  int keys;     // In one item.
-  int bands;    // Of 16 keys, in one warp.
-  int threads;  // If there are more than the keys need, two warps share each band.
-  int columns;  // Rows of a query tile in one step.
-};
-
-template <class Element, int QK_DIM, int V_DIM, Variant VARIANT, const QueryStreamSizes& SIZES>
+// A step takes COLUMNS_ rows of a query tile.
+template <class Element, int QK_DIM, int V_DIM, Variant VARIANT, int COLUMNS_>
 struct StreamQueries {
-  static constexpr int KEYS = SIZES.keys, BANDS = SIZES.bands;
-  static constexpr int THREADS = SIZES.threads, COLUMNS = SIZES.columns;
+  static constexpr int KEYS = at_dim(SM80_ITEM_KEYS, QK_DIM), COLUMNS = COLUMNS_;
+  static constexpr int THREADS = 32 * at_dim(SM80_ITEM_WARPS, QK_DIM);
+  // Of 16 keys, in one warp. With more warps than the keys need, two share each band.
+  static constexpr int BANDS = 2 * KEYS > THREADS ? 2 * KEYS / THREADS : 1;
   static_assert(THREADS / 32 <= KEY_WARPS && (COLUMNS == 16 || COLUMNS == 32));
 
   using KTile = Tile<KEYS, QK_DIM>;
@@ -32,6 +28,7 @@ struct StreamQueries {
   static constexpr u32 NOTES_BYTES = 128, STATISTICS = NOTES_BYTES;
   static constexpr u32 FLAGS = STATISTICS + sizeof(TileStatistics), STAGES = 768;
   static constexpr u32 STAGE_BYTES = QTile::BYTES + OutTile::BYTES;
+  static constexpr u32 VALUES = STAGES + 2 * STAGE_BYTES + KTile::BYTES;
   static_assert(FLAGS + 2 * 16 <= STAGES);
 
   // Some rows of a query tile. A tile's steps use the two stages in turn.
@@ -51,7 +48,7 @@ struct StreamQueries {
   int first_row;  // The warp's, among the item's keys.
 
   static DEVICE KTile k() { return {shared_base() + STAGES + 2 * STAGE_BYTES}; }
-  static DEVICE VTile v() { return {k().address + KTile::BYTES}; }
+  static DEVICE VTile v() { return {shared_base() + VALUES}; }
 
   // Claims an item, and starts to load its keys, values and first step.
   DEVICE explicit StreamQueries(const AttentionParams& params) : params(params) {

@@ -10,10 +10,10 @@
 
 namespace {
 
-// Either way a step's dQ is two panels, one for each warpgroup.
 template <int DIM>
-constexpr QueryStreamSizes SIZES =
-    DIM == 64 ? QueryStreamSizes{128, 2, 2, 2} : QueryStreamSizes{128, 1, 1, 3};
+constexpr QueryStreamSizes SIZES = {at_dim(SM90_PLAIN_ITEM_KEYS, DIM),
+                                    at_dim(SM90_FUSED_TILES, DIM), DIM == 64 ? 2 : 1,
+                                    DIM == 64 ? 2 : 3};
 
 // Two take alternate steps, since one's round trip to L2 outlasts a step.
 constexpr int ADDERS = 2;

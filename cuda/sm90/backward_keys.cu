@@ -4,14 +4,13 @@
 
 namespace {
 
-// Where dK and dV do not both fit one warpgroup's registers, an item has 64 keys, and each
-// warpgroup takes one gradient of all of them.
-template <int QK_DIM, Variant VARIANT>
-constexpr QueryStreamSizes SIZES = QK_DIM == 64                ? QueryStreamSizes{128, 1, 3, 6}
-                                   : QK_DIM == 128             ? QueryStreamSizes{128, 1, 2, 3}
-                                   : QK_DIM == 256             ? QueryStreamSizes{64, 1, 1, 2}
-                                   : VARIANT == Variant::Plain ? QueryStreamSizes{128, 1, 1, 3}
-                                                               : QueryStreamSizes{64, 1, 2, 3};
+template <int QK_DIM, Variant VARIANT,
+          int KEYS = at_dim(
+              VARIANT == Variant::Plain ? SM90_PLAIN_ITEM_KEYS : SM90_GENERAL_ITEM_KEYS, QK_DIM)>
+constexpr QueryStreamSizes SIZES = QK_DIM == 64    ? QueryStreamSizes{KEYS, 1, 3, 6}
+                                   : QK_DIM == 128 ? QueryStreamSizes{KEYS, 1, 2, 3}
+                                   : QK_DIM == 192 ? QueryStreamSizes{KEYS, 1, 128 / KEYS, 3}
+                                                   : QueryStreamSizes{KEYS, 1, 1, 2};
 
 template <class Element, int QK_DIM, int V_DIM, Variant VARIANT>
 struct Kernel {

@@ -5,11 +5,11 @@
 
 namespace {
 
-template <int QK_DIM>
-constexpr StreamSizes SIZES = QK_DIM == 64    ? StreamSizes{64, 3, 5, 4}
-                              : QK_DIM == 128 ? StreamSizes{64, 2, 3, 3}
-                              : QK_DIM == 192 ? StreamSizes{80, 1, 3, 2}
-                                              : StreamSizes{48, 1, 2, 2};
+template <int QK_DIM, int KEYS = at_dim(SM90_D_Q_KEYS, QK_DIM)>
+constexpr StreamSizes SIZES = QK_DIM == 64    ? StreamSizes{KEYS, 3, 5, 4}
+                              : QK_DIM == 128 ? StreamSizes{KEYS, 2, 3, 3}
+                              : QK_DIM == 192 ? StreamSizes{KEYS, 1, 3, 2}
+                                              : StreamSizes{KEYS, 1, 2, 2};
 
 template <class Element, int QK_DIM, int V_DIM, Variant VARIANT>
 struct Kernel {

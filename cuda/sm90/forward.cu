@@ -6,11 +6,11 @@
 namespace {
 
 // With a second slot of queries, short items follow each other without a gap.
-template <int QK_DIM>
-constexpr StreamSizes SIZES = QK_DIM == 64    ? StreamSizes{128, 3, 4, 4}
-                              : QK_DIM == 128 ? StreamSizes{128, 2, 3, 2}
-                              : QK_DIM == 192 ? StreamSizes{96, 2, 2, 2}
-                                              : StreamSizes{80, 1, 2, 2};
+template <int QK_DIM, int KEYS = at_dim(SM90_FORWARD_KEYS, QK_DIM)>
+constexpr StreamSizes SIZES = QK_DIM == 64    ? StreamSizes{KEYS, 3, 4, 4}
+                              : QK_DIM == 128 ? StreamSizes{KEYS, 2, 3, 2}
+                              : QK_DIM == 192 ? StreamSizes{KEYS, 2, 2, 2}
+                                              : StreamSizes{KEYS, 1, 2, 2};
 
 template <class Element, int QK_DIM, int V_DIM, Variant VARIANT>
 struct Kernel {

@@ -5,9 +5,6 @@
 #include "common/scores.cuh"
 #include "sm90/pipeline.cuh"
 
-// Head dim 64 is bound by exponentials and their latency, and has the registers for a third.
-constexpr int query_groups(int qk_dim) { return qk_dim == 64 ? 3 : 2; }
-
 struct StreamSizes {
   int keys;  // In one step.
   int query_slots, key_slots, value_slots;
@@ -15,7 +12,7 @@ struct StreamSizes {
 
 template <int QK_DIM, int V_DIM, const StreamSizes& SIZES, bool WITH_D_OUT>
 struct StreamKeys {
-  static constexpr int GROUPS = query_groups(QK_DIM), THREADS = 128 * (1 + GROUPS);
+  static constexpr int GROUPS = at_dim(SM90_QUERY_TILES, QK_DIM), THREADS = 128 * (1 + GROUPS);
   static constexpr int SERVICE_REGISTERS = GROUPS == 3 ? 32 : 40;
   static constexpr int MATH_REGISTERS = GROUPS == 3 ? 160 : 232;
   static constexpr int KEYS = SIZES.keys;

@@ -9,6 +9,11 @@ use crate::{DType, Result};
 /// The QK and V head dims that kernels are compiled for. Others run on the first that holds them.
 pub(super) const NATIVE_DIMS: [[usize; 2]; 4] = [[64, 64], [128, 128], [192, 128], [256, 256]];
 
+/// Entry `size` of one of the tables in `cuda/sizes.h`.
+pub(super) fn at_size(table: u32, size: usize) -> u32 {
+    table.to_le_bytes()[size].into()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     Forward,

@@ -1,13 +1,13 @@
-//! The kernels of `cuda/sm80`. The sizes here follow from the `SIZES` of each kernel's file.
+//! The kernels of `cuda/sm80`.
 
 use super::driver::Driver;
-use super::family::{Call, Instance, KernelSet, Resources, Role};
+use super::family::{Call, Instance, KernelSet, Resources, Role, at_size};
+use super::params::*;
 use super::tiles::Tiling;
 use crate::Result;
 
 pub(super) struct Sm80;
 
-// Each array has an entry for each of the native head dims.
 impl KernelSet for Sm80 {
     fn prefix(&self) -> &'static str {
         "sm80"
@@ -15,24 +15,24 @@ impl KernelSet for Sm80 {
 
     fn tiling(&self, size: usize, general: bool) -> Tiling {
         Tiling {
-            forward_tiles: [2, 2, 2, 1][size],
-            backward_tiles: [2, 2, 1, 1][size],
-            keys: [128, 128, 64, 64][size],
-            fused_tiles: [Some(1), Some(1), None, None][size].filter(|_| !general),
+            forward_tiles: at_size(SM80_FORWARD_TILES, size),
+            backward_tiles: at_size(SM80_D_Q_TILES, size),
+            keys: at_size(SM80_ITEM_KEYS, size),
+            fused_tiles: (at_size(SM80_FUSED_KIB, size) > 0 && !general).then_some(1),
         }
     }
 
-    /// Up to 99 KiB fits every GPU, and with up to 81 an A100 runs two blocks at once.
     fn resources(&self, instance: Instance) -> Resources {
-        let (threads, kibibytes) = match instance.role {
-            Role::Forward => ([128; 4], [32, 64, 78, 80]),
-            Role::BackwardQueries => ([128; 4], [44, 80, 80, 96]),
-            Role::BackwardKeys => ([128, 256, 128, 256], [49, 97, 81, 97]),
-            Role::BackwardFused => ([128, 256, 0, 0], [81, 97, 0, 0]),
+        let entry = |table| at_size(table, instance.size) as usize;
+        let (warps, kibibytes) = match instance.role {
+            Role::Forward => (4, SM80_FORWARD_KIB),
+            Role::BackwardQueries => (4, SM80_D_Q_KIB),
+            Role::BackwardKeys => (entry(SM80_ITEM_WARPS), SM80_D_KV_KIB),
+            Role::BackwardFused => (entry(SM80_ITEM_WARPS), SM80_FUSED_KIB),
         };
         Resources {
-            threads: threads[instance.size],
-            shared_memory: kibibytes[instance.size] << 10,
+            threads: 32 * warps,
+            shared_memory: entry(kibibytes) << 10,
             // A block takes one item and ends, which also lets transfers in between.
             blocks_per_multiprocessor: usize::MAX,
         }

@@ -1,20 +1,12 @@
-//! The Hopper kernels of `cuda/sm90`. The sizes here repeat the `SIZES` of each kernel's file.
+//! The Hopper kernels of `cuda/sm90`.
 
 use bytemuck::Zeroable;
 
 use super::driver::{Driver, TensorMapSpec};
-use super::family::{Call, Instance, KernelSet, Resources, Role};
-use super::params::{SM90_SHARED_BYTES, Sm90Params, Tensor, TensorMap};
+use super::family::{Call, Instance, KernelSet, Resources, Role, at_size};
+use super::params::*;
 use super::tiles::Tiling;
 use crate::Result;
-
-// Each has an entry for each of the native head dims.
-const QUERY_TILES_IN_ITEM: [u32; 4] = [3, 2, 2, 2];
-/// Of the plain variant, and of the general one.
-const KEYS_IN_ITEM: [[u32; 4]; 2] = [[128, 128, 128, 64], [128, 128, 64, 64]];
-pub(super) const KEYS_IN_FORWARD_STEP: [u32; 4] = [128, 128, 96, 80];
-const KEYS_IN_BACKWARD_STEP: [u32; 4] = [64, 64, 80, 48];
-const QUERY_TILES_IN_FUSED_STEP: [Option<u32>; 4] = [Some(2), Some(1), None, None];
 
 /// The columns of one copy, which fill the widest swizzle.
 const PANEL_COLUMNS: u32 = 64;
@@ -28,17 +20,23 @@ impl KernelSet for Sm90 {
 
     fn tiling(&self, size: usize, general: bool) -> Tiling {
         Tiling {
-            forward_tiles: QUERY_TILES_IN_ITEM[size],
-            backward_tiles: QUERY_TILES_IN_ITEM[size],
-            keys: KEYS_IN_ITEM[usize::from(general)][size],
+            forward_tiles: at_size(SM90_QUERY_TILES, size),
+            backward_tiles: at_size(SM90_QUERY_TILES, size),
+            keys: at_size(
+                if general { SM90_GENERAL_ITEM_KEYS } else { SM90_PLAIN_ITEM_KEYS },
+                size,
+            ),
             // The general variant has no registers to spare for dQ.
-            fused_tiles: QUERY_TILES_IN_FUSED_STEP[size].filter(|_| !general),
+            fused_tiles: Some(at_size(SM90_FUSED_TILES, size))
+                .filter(|&tiles| tiles > 0 && !general),
         }
     }
 
     fn resources(&self, instance: Instance) -> Resources {
         let math_groups = match instance.role {
-            Role::Forward | Role::BackwardQueries => QUERY_TILES_IN_ITEM[instance.size] as usize,
+            Role::Forward | Role::BackwardQueries => {
+                at_size(SM90_QUERY_TILES, instance.size) as usize
+            }
             Role::BackwardKeys | Role::BackwardFused => 2,
         };
         Resources {
@@ -75,9 +73,9 @@ impl KernelSet for Sm90 {
             map(tensor, [heads, attention.queries as u64], tile)
         };
         let keys_in_box = match role {
-            Role::Forward => KEYS_IN_FORWARD_STEP[size],
-            Role::BackwardQueries => KEYS_IN_BACKWARD_STEP[size],
-            Role::BackwardKeys | Role::BackwardFused => KEYS_IN_ITEM[usize::from(general)][size],
+            Role::Forward => at_size(SM90_FORWARD_KEYS, size),
+            Role::BackwardQueries => at_size(SM90_D_Q_KEYS, size),
+            Role::BackwardKeys | Role::BackwardFused => self.tiling(size, general).keys,
         };
         let of_keys = |tensor| map(tensor, [kv_heads, attention.keys as u64], [1, keys_in_box]);
 

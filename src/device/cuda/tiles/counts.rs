@@ -11,8 +11,8 @@ use super::shape::{Shape, Step};
 use super::tests::{H100, planned, sm90_shape};
 use super::turns;
 use crate::device::cuda::gpu::size_for;
+use crate::device::cuda::params::SM90_FORWARD_KEYS;
 use crate::device::cuda::params::{Item, TILE_ROWS, Turn, Wave};
-use crate::device::cuda::sm90::KEYS_IN_FORWARD_STEP;
 use crate::device::kernels::Problem;
 use crate::plan::span::Span;
 use crate::{Config, Documents};
@@ -87,7 +87,7 @@ impl Counter<'_> {
         let mut draft = Draft::of_queries(&block.visibility.by_query, shape, tiles, true);
         let waves = order_queries(&mut draft, shape, block.keys);
         let size = size_for(self.problem.qk_dim, self.problem.v_dim).unwrap();
-        let width = KEYS_IN_FORWARD_STEP[size] as usize;
+        let width = crate::device::cuda::family::at_size(SM90_FORWARD_KEYS, size) as usize;
 
         let mut columns = [0, 0];
         for item in &draft.items {
