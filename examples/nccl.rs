@@ -7,9 +7,11 @@
 //! target/release/examples/nccl --share-gpu 4 --kill 2   # the others must name rank 2
 //! ```
 
+#[path = "support/exit.rs"]
+mod exit;
 mod support;
 
-use std::process::Command;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -37,8 +39,11 @@ struct Options {
     deadline: u64,
 }
 
-fn main() -> Result<()> {
-    let options = Options::parse();
+fn main() -> ExitCode {
+    exit::report(run(Options::parse()))
+}
+
+fn run(options: Options) -> Result<()> {
     if let Some(ranks) = options.share_gpu {
         return start_ranks(ranks.into(), &options);
     }

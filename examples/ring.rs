@@ -4,8 +4,11 @@
 //! cargo run --release --example ring
 //! ```
 
+#[path = "support/exit.rs"]
+mod exit;
 mod support;
 
+use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -19,7 +22,11 @@ const RANKS: usize = 4;
 const LENGTHS: [usize; 5] = [700, 2048, 37, 1000, 311];
 const HEADS: Heads = Heads::new(8, 2, 128);
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    exit::report(run())
+}
+
+fn run() -> Result<()> {
     let (backend, device) = match Backend::Cuda.open() {
         Ok(gpu) => (Backend::Cuda, gpu.name()),
         Err(reason) => (Backend::Cpu, format!("CPU (GPU {reason:#})")),

@@ -4,6 +4,8 @@
 //! cargo run --release --example scoreboard -- benches/workloads.json ours.json
 //! ```
 
+#[path = "support/exit.rs"]
+mod exit;
 #[path = "support/passes.rs"]
 mod passes;
 #[path = "support/stopwatch.rs"]
@@ -13,6 +15,7 @@ mod support;
 mod workloads;
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -45,8 +48,8 @@ struct Options {
     only: Vec<String>,
 }
 
-fn main() -> Result<()> {
-    run(&Options::parse())
+fn main() -> ExitCode {
+    exit::report(run(&Options::parse()))
 }
 
 fn run(options: &Options) -> Result<()> {

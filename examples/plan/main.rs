@@ -5,6 +5,8 @@
 //! cargo run --release --example plan -- benches/workloads.json --json
 //! ```
 
+#[path = "../support/exit.rs"]
+mod exit;
 mod picture;
 #[path = "../support/workloads.rs"]
 mod workloads;
@@ -239,9 +241,5 @@ fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    if let Err(error) = run(&Arguments::parse()) {
-        eprintln!("error: {error:#}");
-        return ExitCode::FAILURE;
-    }
-    ExitCode::SUCCESS
+    exit::report(run(&Arguments::parse()))
 }

@@ -6,6 +6,8 @@
 
 mod checkpoint;
 mod data;
+#[path = "../support/exit.rs"]
+mod exit;
 mod launch;
 mod losses;
 mod model;
@@ -131,11 +133,5 @@ fn run(options: &Options) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    exit::report(run(&Options::parse()))
 }
