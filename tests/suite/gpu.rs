@@ -7,7 +7,9 @@ use ringattn::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMod
 use ringattn::cudarc::driver::{CudaModule, CudaStream, LaunchConfig, PushKernelArg};
 use ringattn::half::bf16;
 use ringattn::reference::Results;
-use ringattn::{Attention, DType, Documents, Gradients, Plan, Saved, Solo, Tensor};
+use ringattn::{
+    Attention, DType, Documents, Error, Gradients, Inputs, Plan, Saved, Solo, Tensor, View, ViewMut,
+};
 
 use crate::Suite;
 use crate::edges::LONG;
@@ -16,7 +18,7 @@ use crate::support::ranks::{both_passes, compute, download, widened};
 use crate::workloads::Workloads;
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, only Backend::is_gpu: callers_stream, graph_capture, elements_past_2_31);
+    tests!(suite, only Backend::is_gpu: callers_stream, cudarc_slices, graph_capture, elements_past_2_31);
     for name in ["llama-sft", "llama-web"] {
         let test = move |backend| thousand_repeats(backend, name);
         suite.add_for(Backend::is_gpu, &format!("thousand_repeats::{name}"), test);
@@ -92,6 +94,36 @@ fn callers_stream(backend: Backend) -> Result<()> {
     gpu.late_copy(&mut operands.q, &q)?;
     let (saved, gradients) = both_passes(&gpu.attention, &plan, &operands)?;
     same_bits(&synchronous, &download(&saved, gradients.as_ref(), widened)?)
+}
+
+/// The inputs are freed, and their memory cleared, while the call may still be running.
+fn cudarc_slices(backend: Backend) -> Result<()> {
+    let (gpu, problem) = (Gpu::new(backend)?, Problem::causal(&[300, 41], Heads::new(4, 2, 64))?);
+    let (plan, Operands { q, k, v, .. }) = (gpu.prepare(&problem)?.0, &problem.operands);
+    let expected = compute(&gpu.attention, &plan, &problem.operands)?;
+    let upload = |stream: &Arc<CudaStream>, array: &Array| {
+        stream.clone_htod(&Vec::from_iter(array.values.iter().copied().map(bf16::from_f32)))
+    };
+    let mut out = gpu.stream.alloc_zeros::<bf16>(expected.out.len())?;
+    let mut lse = gpu.stream.alloc_zeros::<f32>(expected.lse.len())?;
+
+    let mut forward = |stream_of_v| -> Result<Result<(), Error>> {
+        let slices = [upload(&gpu.stream, q)?, upload(&gpu.stream, k)?, upload(stream_of_v, v)?];
+        let view = |index: usize, array: &Array| View::from_cuda(&slices[index], array.shape);
+        let views = [view(0, q)?, view(1, k)?, view(2, v)?];
+        let saved = Saved {
+            out: ViewMut::from_cuda(&mut out, q.shape)?,
+            lse: ViewMut::from_cuda(&mut lse, [q.shape[1], q.shape[0]])?,
+        };
+        Ok(gpu.attention.forward_into(&plan, &Inputs::new(&views[0], &views[1], &views[2]), saved))
+    };
+    let other_stream = gpu.stream.fork()?;
+    ensure!(matches!(forward(&other_stream)?, Err(Error::Tensor { name: "v", .. })));
+    forward(&gpu.stream)??;
+    drop(gpu.stream.alloc_zeros::<bf16>(2 * q.values.len())?);
+    ensure!(gpu.stream.clone_dtoh(&out)?.iter().map(|value| value.to_f64()).eq(expected.out));
+    ensure!(gpu.stream.clone_dtoh(&lse)?.into_iter().map(f64::from).eq(expected.lse));
+    Ok(())
 }
 
 /// Each replay reads a new q, so stale results and stale counters both show.
