@@ -16,7 +16,7 @@ use crate::{
     AsView, Batch, Communicator, Config, DType, Device, Error, Group, Result, Tensor, ViewMut,
 };
 
-/// One rank's attention. Clones are cheap and share it; their calls take turns.
+/// One rank's attention. Clones are cheap and share it.
 ///
 /// Calls enqueue work on the device's stream and do not wait for it. Their results repeat bit for
 /// bit. With several ranks they are collective, under the rules of [`Group`].

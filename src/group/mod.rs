@@ -3,21 +3,24 @@
 mod collectives;
 pub(crate) mod lanes;
 pub(crate) mod transfer;
+mod workspace;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
+pub(crate) use workspace::Workspace;
 
 use crate::device::runtime::{Buffer, Stream};
 use crate::limits::{self, MAX_RANKS};
 use crate::{Communicator, DType, Device, Error, Layout, Result, Tensor};
 
-/// One rank's handle on a group of ranks. Clones are cheap and share it; their calls take turns.
+/// One rank's handle on a group of ranks. Clones are cheap and share it.
 ///
-/// Every rank must make the same calls in the same order. With several ranks, a call that fails for
-/// any reason tells the others, who would otherwise wait for it, and all later calls fail too.
+/// A single rank's calls may overlap. Several ranks must each make the same calls in the same order,
+/// one at a time. Among them a call that fails for any reason tells the others, who would otherwise
+/// wait for it, and all later calls fail too.
 #[derive(Clone)]
 pub struct Group(Arc<Shared>);
 
@@ -29,8 +32,10 @@ struct Shared {
     size: usize,
     /// Carries all transfers. A single rank has none.
     side_stream: Option<Stream>,
-    /// Locked for the length of a call, which also keeps calls from interleaving.
-    workspace: Mutex<Option<Buffer>>,
+    /// The workspace, while no call has it.
+    spare: Mutex<Option<Buffer>>,
+    /// Held by a call among several ranks.
+    turn: Mutex<()>,
     /// A hash of the tags of all calls so far.
     history: AtomicU64,
     failure: OnceLock<Error>,
@@ -64,7 +69,8 @@ impl Group {
             rank,
             size,
             side_stream,
-            workspace: Mutex::default(),
+            spare: Mutex::default(),
+            turn: Mutex::default(),
             history: AtomicU64::new(0),
             failure: OnceLock::new(),
         })))
@@ -122,36 +128,6 @@ impl Group {
         let tensor = Tensor::unwritten(self.device(), dtype, shape)?;
         Ok(if self.size() > 1 { tensor.fed_by(&self.0.communicator) } else { tensor })
     }
-
-    /// Waits for this handle's turn, and lends at least `bytes` of device memory for one call.
-    pub(crate) fn workspace(&self, bytes: usize) -> Result<Workspace<'_>> {
-        let runtime = &self.device().runtime;
-        let mut kept = self.0.workspace.lock();
-        if runtime.is_capturing()? {
-            if self.size() > 1 {
-                return Err(Error::Unsupported("capturing several ranks in a CUDA graph".into()));
-            }
-            // A graph outlives the call and may run on any stream, so it gets memory of its own.
-            let captured = Buffer::new(runtime, bytes)?;
-            return Ok(Workspace {
-                address: captured.address(),
-                _captured: Some(captured),
-                _turn: kept,
-            });
-        }
-        let buffer = match kept.take().filter(|buffer| buffer.bytes() >= bytes) {
-            Some(buffer) => buffer,
-            None => Buffer::new(runtime, bytes)?,
-        };
-        Ok(Workspace { address: kept.insert(buffer).address(), _captured: None, _turn: kept })
-    }
-}
-
-/// Device memory that belongs to one call, in the order of the caller's stream.
-pub(crate) struct Workspace<'a> {
-    pub address: u64,
-    _captured: Option<Buffer>,
-    _turn: MutexGuard<'a, Option<Buffer>>,
 }
 
 struct FailOnPanic<'a>(&'a Group);

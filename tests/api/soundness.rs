@@ -40,6 +40,43 @@ fn handles_can_be_shared_between_threads() {
     }
 }
 
+/// While a call waits for its CPU work, rayon may start another of these tasks on the same thread.
+#[test]
+fn one_handle_serves_the_tasks_of_a_thread_pool() {
+    use rayon::prelude::*;
+    let attention = Attention::new(Device::cpu(), Solo).unwrap();
+    let plan = attention.plan(&Documents::from_lengths(&[300]).unwrap(), &config()).unwrap();
+    let layer = Layer::new(&Device::cpu(), 300, SHAPE);
+    let expected = layer.run(&attention, &plan).unwrap();
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(6).build().unwrap();
+    let is_right = |_| layer.run(&attention, &plan).unwrap() == expected;
+    assert!(pool.install(|| (0..200).into_par_iter().with_max_len(1).all(is_right)));
+}
+
+/// Makes a call on its own group from inside each exchange.
+struct Meddler(std::sync::OnceLock<Group>);
+
+impl Communicator for Meddler {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        2
+    }
+
+    fn exchange(&self, _: Exchange<'_>) -> Result<()> {
+        self.0.wait().sum_scalars(&mut [0.0])
+    }
+}
+
+#[test]
+fn calls_among_several_ranks_may_not_overlap() {
+    let meddler = std::sync::Arc::new(Meddler(Default::default()));
+    let group = meddler.0.get_or_init(|| Group::new(Device::cpu(), meddler.clone()).unwrap());
+    refused(group.sum_scalars(&mut [0.0]), &["two calls at once"]);
+}
+
 #[test]
 fn everything_may_be_dropped_right_after_enqueue() {
     for (open, ranks) in devices().into_iter().flat_map(|open| [(open, 1), (open, 3)]) {
