@@ -25,3 +25,17 @@ pub(crate) fn check(what: &'static str, value: impl TryInto<u128>, limit: usize)
     }
     Ok(value as usize)
 }
+
+pub(crate) fn check_rank_count(name: &'static str, count: usize) -> Result<()> {
+    if check("ranks", count, MAX_RANKS)? == 0 {
+        return Err(Error::invalid(name, 0, "at least 1"));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_index(name: &'static str, index: usize, count: usize) -> Result<()> {
+    if index >= count {
+        return Err(Error::invalid(name, index, format!("below {count}")));
+    }
+    Ok(())
+}

@@ -123,11 +123,6 @@ inline void fence_async_proxy() { emulator::fence_proxy(); }
 inline void fence_async_global() {}
 
 template <class Map>
-void prefetch_tensor_map(const Map& map, HERE) {
-  emulator::check_tensor_map(&map, place);
-}
-
-template <class Map>
 void tma_load(u32 to, const Map& map, int x, int y, int z, u32 barrier, HERE) {
   emulator::start_box_load(to, &map, x, y, z, barrier, place);
 }

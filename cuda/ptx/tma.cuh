@@ -8,11 +8,6 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-template <class Map>
-DEVICE void prefetch_tensor_map(const Map& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
 // What hangs over the tensor's edge arrives as zeros, and counts towards the barrier's bytes.
 template <class Map>
 DEVICE void tma_load(u32 to, const Map& map, int x, int y, int z, u32 barrier) {

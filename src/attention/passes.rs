@@ -6,7 +6,6 @@ use super::{Gradients, Plan, Saved};
 use crate::device::kernels::{Backward, DeltaSource, Forward, Operands, Pass, RowCopy};
 use crate::device::raw::Raw;
 use crate::group::fingerprint;
-use crate::group::lanes::Lanes;
 use crate::plan::part::Side;
 use crate::{DType, Result};
 
@@ -17,6 +16,7 @@ pub(super) unsafe fn forward(plan: &Plan, inputs: &CheckedInputs, saved: Saved<R
     let (group, dtype, pass) = (&plan.0.group, inputs.q.dtype, Pass::Forward);
     let stream = group.device().runtime.stream();
     let workspace = group.workspace(plan.workspace_bytes(dtype, pass))?;
+    let tag = tag(plan, inputs, pass);
     for leg in &plan.0.legs {
         let site = Site::new(plan, leg, &workspace, dtype, pass);
         let covered = |side, tensor| site.covered(side, tensor);
@@ -25,12 +25,7 @@ pub(super) unsafe fn forward(plan: &Plan, inputs: &CheckedInputs, saved: Saved<R
         unsafe { fill_padding(&site, results.iter().zip([0.0, f32::NEG_INFINITY]))? };
         let walk = Walk {
             site,
-            lanes: Lanes::open(
-                group,
-                &workspace,
-                leg.itinerary.extents.exchanges(),
-                tag(plan, inputs, pass),
-            )?,
+            lanes: site.open_lanes(&workspace, tag)?,
             inputs: Tensors { by_query: [inputs.q], by_key: [inputs.k, inputs.v] }.map(covered),
             results,
         };
@@ -64,6 +59,7 @@ pub(super) unsafe fn backward(
         // SAFETY: the caller vouches for the tensor.
         unsafe { device_kernels.fill(stream, d_sinks, 0.0)? };
     }
+    let tag = tag(plan, inputs, pass);
     for leg in &plan.0.legs {
         let site = Site::new(plan, leg, &workspace, dtype, pass);
         let covered = |side, tensor| site.covered(side, tensor);
@@ -88,12 +84,7 @@ pub(super) unsafe fn backward(
         let by_key = [inputs.k, inputs.v].map(|tensor| covered(Side::Key, tensor));
         let walk = Walk {
             site,
-            lanes: Lanes::open(
-                group,
-                &workspace,
-                leg.itinerary.extents.exchanges(),
-                tag(plan, inputs, pass),
-            )?,
+            lanes: site.open_lanes(&workspace, tag)?,
             inputs: Tensors { by_query: [real(inputs.q), d_out, lse, delta], by_key },
             results,
         };

@@ -85,9 +85,7 @@ impl Threads {
     /// As [`new`](Self::new), but an exchange fails once it has waited for `deadline`.
     pub fn with_deadline(ranks: usize, deadline: Duration) -> Result<Vec<Self>> {
         failure::check_deadline(deadline)?;
-        if limits::check("ranks", ranks, limits::MAX_RANKS)? == 0 {
-            return Err(Error::invalid("ranks", 0, "at least 1"));
-        }
+        limits::check_rank_count("ranks", ranks)?;
         let seats = (0..ranks).map(|_| Seat::default()).collect();
         let board = Mutex::new(Board { seats, failure: None });
         let bells = (0..ranks).map(|_| Condvar::new()).collect();

@@ -27,7 +27,7 @@ pub(crate) enum Place {
 }
 
 /// Allocations start on a multiple of this.
-pub(crate) const ALIGNMENT: usize = 256;
+pub(crate) const ALIGNMENT: usize = crate::plan::buffers::ALIGNMENT;
 
 /// May be called from any thread. Only [`read`](Self::read) and
 /// [`synchronize`](Self::synchronize) wait for the device.

@@ -8,6 +8,7 @@ use super::transfer::{Arena, Transfer};
 use super::{Group, fingerprint};
 use crate::device::kernels::RowCopy;
 use crate::device::raw::Raw;
+use crate::device::runtime::Buffer;
 use crate::rows::Rows;
 use crate::tensor::select::{Pick, RunTable, move_rows};
 use crate::{AsView, DType, Error, Result, Sharding, Tensor, ViewMut};
@@ -72,9 +73,7 @@ impl Group {
         self.guard(|| {
             let local = self.rows_of(sharding, local, sharding.rows_per_rank())?;
             let whole = self.zeroed(sharding.documents().rows(), local)?;
-            let mut table = RunTable::default();
-            let owned = Vec::from_iter(sharding.owned().iter().map(|rows| table.pick(rows)));
-            let table = table.upload(&self.device().runtime)?;
+            let (owned, table) = self.upload_owned(sharding)?;
             let mut transfer = Transfer::new(table.address());
             for (rank, &rows) in owned.iter().enumerate() {
                 transfer.send(rank, local, Pick::range(0..owned[self.rank()].rows), local.dtype);
@@ -95,9 +94,7 @@ impl Group {
         self.guard(|| {
             let whole = self.rows_of(sharding, whole, sharding.documents().rows())?;
             let local = self.zeroed(sharding.rows_per_rank(), whole)?;
-            let mut table = RunTable::default();
-            let owned = Vec::from_iter(sharding.owned().iter().map(|rows| table.pick(rows)));
-            let table = table.upload(&self.device().runtime)?;
+            let (owned, table) = self.upload_owned(sharding)?;
             let real = local.raw().slice_rows(0..owned[self.rank()].rows);
             let tag = fingerprint(("adjoint", sharding, whole.dtype, whole.shape()));
             // SAFETY: the sharding's rows fit both tensors, and the result is fresh.
@@ -165,6 +162,13 @@ impl Group {
             ));
         }
         Ok(tensor)
+    }
+
+    /// Each rank's rows, and the run table that they point into.
+    fn upload_owned(&self, sharding: &Sharding) -> Result<(Vec<Pick>, Buffer)> {
+        let mut table = RunTable::default();
+        let owned = Vec::from_iter(sharding.owned().iter().map(|rows| table.pick(rows)));
+        Ok((owned, table.upload(&self.device().runtime)?))
     }
 
     fn zeroed(&self, rows: usize, like: Raw) -> Result<Tensor> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub use batch::Batch;
 
-use crate::limits::{self, MAX_RANKS};
+use crate::limits::{check_index, check_rank_count};
 use crate::rows::Rows;
 use crate::{Config, Documents, Error, Result};
 
@@ -148,15 +148,13 @@ impl Sharding {
     }
 
     pub(crate) fn owned_by(&self, rank: usize) -> Result<&Rows> {
-        let wrong = || Error::invalid("rank", rank, format!("below {}", self.ranks()));
-        self.owned.get(rank).ok_or_else(wrong)
+        check_index("rank", rank, self.ranks())?;
+        Ok(&self.owned[rank])
     }
 }
 
 fn check_ranks(documents: &Documents, ranks: usize) -> Result<()> {
-    if limits::check("ranks", ranks, MAX_RANKS)? == 0 {
-        return Err(Error::invalid("ranks", 0, "at least 1"));
-    }
+    check_rank_count("ranks", ranks)?;
     if ranks > 1 && documents.has_separate_keys() {
         let what = format!("separate key offsets (cu_seqlens_k) on {ranks} ranks; use one rank");
         return Err(Error::Unsupported(what));

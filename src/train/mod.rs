@@ -20,24 +20,10 @@ pub use partition::{MicroBatch, Partition};
 pub use sampler::{Sample, Sampler};
 pub use targets::Targets;
 
-use crate::limits::{self, MAX_RANKS};
+use crate::limits::{check_index, check_rank_count};
 use crate::rows::Rows;
 use crate::sharding::row_width;
 use crate::{Error, Result};
-
-fn check_rank_count(name: &'static str, count: usize) -> Result<()> {
-    if limits::check("ranks", count, MAX_RANKS)? == 0 {
-        return Err(Error::invalid(name, 0, "at least 1"));
-    }
-    Ok(())
-}
-
-fn check_index(name: &'static str, index: usize, count: usize) -> Result<()> {
-    if index >= count {
-        return Err(Error::invalid(name, index, format!("below {count}")));
-    }
-    Ok(())
-}
 
 pub(crate) fn check_length(
     name: &'static str,

@@ -84,6 +84,10 @@ impl<'a> Site<'a> {
         Arena { address: self.workspace + slots.offset(turn) as u64, bytes: slots.bytes }
     }
 
+    pub fn open_lanes(&self, workspace: &'a Workspace<'_>, tag: u64) -> Result<Lanes<'a>> {
+        Lanes::open(self.group, workspace, self.itinerary.extents.exchanges(), tag)
+    }
+
     pub fn scratch(&self) -> u64 {
         self.workspace + self.buffers.bytes as u64
     }
