@@ -99,6 +99,9 @@ pub enum Error {
     /// The transport between ranks failed, or broke its contract.
     #[error("communication failed: {0}")]
     Communication(String),
+    /// An autograd framework failed within one of this crate's ops. These are its words.
+    #[error("{0}")]
+    Framework(String),
 }
 
 impl Error {

@@ -19,13 +19,15 @@
 //! # Ok::<(), ringattn::Error>(())
 //! ```
 //!
-//! The manual is in the package's `README.md` and `docs/`.
+//! The [`manual`] goes through the tasks one by one. For tch, see the crate `ringattn-tch`.
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `candle`, `candle-cuda` | Differentiable ops for candle tensors |
 //! | `emulator` | `Device::emulated`, which runs the CUDA kernels on the host |
+#![warn(missing_debug_implementations)]
 
+pub mod adapter;
 mod attention;
 #[cfg(feature = "candle")]
 pub mod candle;
@@ -38,6 +40,8 @@ mod dtype;
 mod error;
 mod group;
 pub mod limits;
+#[cfg(any(doc, doctest))]
+pub mod manual;
 mod mask;
 mod plan;
 pub mod reference;
@@ -56,23 +60,5 @@ pub use error::{Error, Result};
 pub use group::Group;
 pub use plan::{RankCost, Schedule};
 pub use sharding::{Batch, Sharding};
-pub use tensor::{AsView, Layout, Tensor, View, ViewMut};
+pub use tensor::{AsView, CudaMemory, Layout, Tensor, View, ViewMut};
 pub use {cudarc, half};
-
-/// Runs the manual's snippets as tests.
-#[cfg(doctest)]
-mod manual {
-    #[doc = include_str!("../README.md")]
-    struct Readme;
-    #[doc = include_str!("../docs/api.md")]
-    struct Api;
-    #[doc = include_str!("../docs/context-parallelism.md")]
-    struct ContextParallelism;
-    #[doc = include_str!("../docs/launching.md")]
-    struct Launching;
-    #[doc = include_str!("../docs/training.md")]
-    struct Training;
-    #[cfg(feature = "candle")]
-    #[doc = include_str!("../docs/candle.md")]
-    struct Candle;
-}

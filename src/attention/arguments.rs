@@ -5,7 +5,9 @@ use std::convert::Infallible;
 use super::Plan;
 use crate::device::raw::Raw;
 use crate::dropout::Dropout;
+use crate::group::fingerprint;
 use crate::plan::buffers::remainder_dim;
+use crate::tensor::Origin;
 use crate::{AsView, DType, Device, Error, Result, Tensor, View, ViewMut};
 
 /// The inputs of one layer. Give the same ones to both passes.
@@ -35,9 +37,19 @@ impl<'a> Inputs<'a> {
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
+
+    /// The origin of what a forward pass under `plan` makes of these inputs.
+    pub(crate) fn origin(&self, plan: &Plan) -> Origin {
+        let seed = self.seed.filter(|_| plan.config().dropout > 0.0);
+        let call = (plan.0.fingerprint, plan.0.group.rank(), seed, self.sinks.is_some());
+        Origin::MIN | fingerprint(call)
+    }
 }
 
 /// The result of the forward pass, and all that the backward pass needs of it.
+///
+/// It remembers its plan, its dropout seed and whether it had sinks, also through
+/// [`map`](Self::map), and the backward pass refuses it with any others.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Saved<T = Tensor> {
@@ -50,12 +62,14 @@ pub struct Saved<T = Tensor> {
     /// out's type and [`Plan::remainder_shape`]. Its contents are opaque, and hold only for this
     /// plan, these inputs, and `out` and `lse` as they were written.
     pub remainder: Option<T>,
+    /// A [`Tensor`] that holds the LSE knows better, since it may have been written again.
+    pub(crate) origin: Option<Origin>,
 }
 
 impl<T> Saved<T> {
     /// Your own buffers, to be written by the forward pass or read by the backward pass.
     pub fn new(out: T, lse: T, remainder: T) -> Self {
-        Self { out, lse, remainder: Some(remainder) }
+        Self { out, lse, remainder: Some(remainder), origin: None }
     }
 
     /// For a forward pass that no backward pass follows, or for an out and LSE from elsewhere.
@@ -64,7 +78,7 @@ impl<T> Saved<T> {
     /// several percent, as it does in FlashAttention.
     /// In the forward pass, all ranks must make the same choice.
     pub fn without_remainder(out: T, lse: T) -> Self {
-        Self { out, lse, remainder: None }
+        Self { out, lse, remainder: None, origin: None }
     }
 
     /// Converts each tensor, for example to a view of it or a copy elsewhere.
@@ -79,7 +93,8 @@ impl<T> Saved<T> {
         mut convert: impl FnMut(&'a T) -> Result<U, E>,
     ) -> Result<Saved<U>, E> {
         let (out, lse) = (convert(&self.out)?, convert(&self.lse)?);
-        Ok(Saved { out, lse, remainder: self.remainder.as_ref().map(convert).transpose()? })
+        let remainder = self.remainder.as_ref().map(convert).transpose()?;
+        Ok(Saved { out, lse, remainder, origin: self.origin })
     }
 }
 
@@ -87,7 +102,8 @@ impl Saved {
     /// Borrows the tensors, for [`forward_into`](crate::Attention::forward_into) to write again.
     pub fn view_mut(&mut self) -> Saved<ViewMut<'_>> {
         let remainder = self.remainder.as_mut().map(Tensor::view_mut);
-        Saved { out: self.out.view_mut(), lse: self.lse.view_mut(), remainder }
+        self.origin = None;
+        Saved { out: self.out.view_mut(), lse: self.lse.view_mut(), remainder, origin: None }
     }
 }
 
@@ -256,7 +272,17 @@ impl<T: AsView> Saved<T> {
             out: check.operand("out", &self.out, shape)?,
             lse: check.statistic("lse", &self.lse, shape)?,
             remainder: remainder.transpose()?,
+            origin: None,
         })
+    }
+
+    /// Refuses a result that is known to come from another call than the `expected` one.
+    pub(crate) fn check_origin(&self, expected: Origin) -> Result<()> {
+        if self.lse.view().origin().or(self.origin).is_some_and(|origin| origin != expected) {
+            let found = "from a forward pass with another plan, rank, dropout seed or use of sinks";
+            return Err(Error::invalid("the saved result", found, "from one like this call"));
+        }
+        Ok(())
     }
 }
 

@@ -52,6 +52,7 @@ impl Attention {
             let dtype = checked.q.dtype;
             saved.remainder = Some(self.group.result(dtype, plan.remainder_shape(dtype))?);
             self.forward_into(plan, inputs, saved.view_mut())?;
+            saved.origin = Some(inputs.origin(plan));
             Ok(saved)
         })
     }
@@ -65,11 +66,13 @@ impl Attention {
         saved: Saved<ViewMut<'_>>,
     ) -> Result<()> {
         self.group.guard(|| {
+            let origin = inputs.origin(plan);
             let (inputs, check) = self.check(plan, inputs)?;
-            let saved = saved.check(&check, inputs.out_shape())?;
+            let checked = saved.check(&check, inputs.out_shape())?;
+            saved.lse.set_origin(Some(origin));
             // SAFETY: the views are checked against the plan and the device, and are borrowed until
             // the work is enqueued on the stream that orders their memory.
-            unsafe { passes::forward(plan, &inputs, saved) }
+            unsafe { passes::forward(plan, &inputs, checked) }
         })
     }
 
@@ -109,7 +112,9 @@ impl Attention {
     ) -> Result<()> {
         let upstream = upstream.into();
         self.group.guard(|| {
+            let origin = inputs.origin(plan);
             let (inputs, check) = self.check(plan, inputs)?;
+            saved.check_origin(origin)?;
             let saved = saved.check(&check, inputs.out_shape())?;
             let upstream = upstream.check(&check, inputs.out_shape())?;
             let gradients = gradients.check(&check, &inputs)?;

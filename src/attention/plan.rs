@@ -148,10 +148,8 @@ impl Plan {
 }
 
 /// Compares what the ranks are about to plan, so that a difference is an error and not a hang.
+/// Returns its hash.
 fn agree(group: &Group, batch: &Batch, config: &Config) -> Result<u64> {
-    if group.size() == 1 {
-        return Ok(0);
-    }
     let documents = Vec::from_iter(batch.shardings.iter().map(|sharding| sharding.documents()));
     let (subjects, mine): (Vec<_>, Vec<_>) = [
         ("the version of ringattn", fingerprint(env!("CARGO_PKG_VERSION"))),

@@ -68,12 +68,13 @@ impl Tape<'_> {
             let call = Call::new(self.attention, plan, qkv, sinks.as_ref(), seed)?;
             let inputs = Vec::from_iter(qkv.into_iter().chain(&sinks));
             let (outputs, remainder) = forward(&call)?;
+            let origin = call.with_inputs(|inputs| Ok(inputs.origin(plan)))?;
             let kept = remainder.clone();
             let [out, lse] =
                 self.record(&inputs, outputs, Backward::Collective, move |saved, upstream| {
                     call.backward(saved, kept.as_ref(), upstream)
                 })?;
-            Ok(Saved { out, lse, remainder })
+            Ok(Saved { out, lse, remainder, origin: Some(origin) })
         })
     }
 }
@@ -121,10 +122,10 @@ impl Call {
         })
     }
 
-    fn with_inputs(
+    fn with_inputs<T>(
         &self,
-        pass: impl FnOnce(&crate::Inputs<'_>) -> crate::Result<()>,
-    ) -> Result<()> {
+        pass: impl FnOnce(&crate::Inputs<'_>) -> crate::Result<T>,
+    ) -> Result<T> {
         let [q, k, v] = &self.qkv;
         let (q, k, v) = (q.lock()?, k.lock()?, v.lock()?);
         let sinks = self.sinks.as_ref().map(Operand::lock).transpose()?;
@@ -170,6 +171,9 @@ impl Call {
                 Err(Error::tensor(name, format!("{found:?}"), format!("{expected:?}")))?;
             }
         }
+        let operands = saved.try_map(|tensor| Operand::dense(names[0], tensor, [0]))?;
+        let locked = operands.try_map(Operand::lock)?;
+        self.with_inputs(|inputs| locked.check_origin(inputs.origin(&self.plan)))?;
         // candle gives each node of its graph memory of its own.
         let copy = |name, tensor| Output::copy_of(self.attention.group().device(), name, tensor);
         let outputs = [copy(names[0], &saved.out)?, copy(names[1], &saved.lse)?];
@@ -195,7 +199,7 @@ impl Call {
         };
         let remainder = remainder.map(|remainder| dense("the remainder", remainder)).transpose()?;
 
-        let saved = Saved { out, lse, remainder };
+        let saved = Saved { out, lse, remainder, origin: None };
         let saved = saved.try_map(Operand::lock)?;
         let (d_out, d_lse) = (d_out.lock()?, d_lse.as_ref().map(Operand::lock).transpose()?);
         let upstream =

@@ -10,11 +10,11 @@ mod memory;
 mod tape;
 
 pub use attend::Inputs;
-use candle_core::Result;
 pub use gradients::sum_gradients;
 pub use tape::Tape;
 
-use crate::{Device, Error, Group};
+use crate::adapter::collective;
+use crate::{Device, Error};
 
 /// The device that works on the tensors of candle's `device`, in the order of its stream.
 pub fn device(device: &candle_core::Device) -> crate::Result<Device> {
@@ -33,16 +33,4 @@ impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {
         Self::Wrapped(Box::new(error))
     }
-}
-
-/// Runs one rank's part of a collective op. If that fails, the other ranks stop waiting for it.
-fn collective<T>(group: &Group, op: impl FnOnce() -> Result<T>) -> Result<T> {
-    let mut own_error = None;
-    let result = group.guard(|| {
-        op().map_err(|error| {
-            let message = own_error.insert(error).to_string();
-            Error::Driver { call: "a candle op", message }
-        })
-    });
-    result.map_err(|failure| own_error.unwrap_or_else(|| failure.into()))
 }

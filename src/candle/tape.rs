@@ -43,6 +43,7 @@ use crate::{Attention, Group};
 /// assert!(gradients.get(&x).is_some());
 /// # Ok::<(), candle_core::Error>(())
 /// ```
+#[derive(Debug)]
 pub struct Tape<'a> {
     pub(super) attention: &'a Attention,
     /// The last link of the latest op whose backward pass needs other ranks.

@@ -30,7 +30,7 @@ const BLOCK_ROWS: usize = 128;
 const BLOCKS_AT_ONCE: usize = 32;
 
 /// One attention call on the host. Tensors are dense `[rows, heads, dim]` slices of any float type.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Reference<'a, T> {
     documents: &'a Documents,

@@ -1,6 +1,7 @@
 //! Tensors: owned device memory, and borrowed views of anyone's.
 
 mod layout;
+mod origin;
 pub(crate) mod select;
 mod view;
 
@@ -8,7 +9,9 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 pub use layout::Layout;
-pub use view::{AsView, View, ViewMut};
+use origin::Label;
+pub(crate) use origin::Origin;
+pub use view::{AsView, CudaMemory, View, ViewMut};
 
 use crate::device::raw::Raw;
 use crate::device::runtime::Buffer;
@@ -23,6 +26,7 @@ pub struct Tensor {
     raw: Raw,
     /// The group whose transfers fed this result. If they were aborted, it holds garbage.
     source: Option<Arc<dyn Communicator>>,
+    label: Label,
 }
 
 impl Tensor {
@@ -93,7 +97,7 @@ impl Tensor {
 
     fn new(device: &Device, buffer: Buffer, dtype: DType, shape: Layout) -> Result<Self> {
         let raw = shape.place(buffer.address(), dtype, buffer.bytes() / dtype.size())?;
-        Ok(Self { device: device.clone(), buffer, raw, source: None })
+        Ok(Self { device: device.clone(), buffer, raw, source: None, label: Label::default() })
     }
 
     pub(crate) fn fed_by(self, source: &Arc<dyn Communicator>) -> Self {
@@ -121,11 +125,12 @@ impl Tensor {
 
     /// Borrows the whole tensor.
     pub fn view(&self) -> View<'_> {
-        View::new(self.raw, self.device.runtime.place())
+        View::new(self.raw, self.device.runtime.place()).labelled(&self.label)
     }
 
     /// Borrows the whole tensor, to be written.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
+        self.label.set(None);
         ViewMut::dense(self.view())
     }
 
@@ -139,6 +144,7 @@ impl Tensor {
     /// Borrows the memory under another layout, to be written.
     pub fn view_mut_as(&mut self, layout: impl Into<Layout>) -> Result<ViewMut<'_>> {
         let layout = layout.into();
+        self.label.set(None);
         ViewMut::new(self.view_as(layout)?, layout)
     }
 

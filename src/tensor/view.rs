@@ -1,12 +1,11 @@
 //! Borrowed tensors.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut, SyncOnDrop};
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop};
 
-use super::Layout;
+use super::{Label, Layout, Origin};
 use crate::device::cuda::real::{address_in_capture, place_of};
 use crate::device::raw::Raw;
 use crate::device::runtime::Place;
@@ -20,7 +19,8 @@ pub struct View<'a> {
     /// Tells cudarc, once the last view of a slice is gone, that the stream has used it.
     #[allow(dead_code, reason = "held for its drop")]
     usage: Option<Arc<SyncOnDrop<'a>>>,
-    memory: PhantomData<&'a [u8]>,
+    /// The owner's, if this is all of a [`Tensor`](crate::Tensor).
+    label: Option<&'a Label>,
 }
 
 /// An exclusively borrowed tensor that a call writes into.
@@ -44,6 +44,19 @@ pub trait AsView {
     fn view(&self) -> View<'_>;
 }
 
+/// cudarc's slices and views. Unlike other types with its traits, they vouch for their memory.
+pub trait CudaMemory<T>: DevicePtr<T> + sealed::Sealed {}
+
+impl<T, M: DevicePtr<T> + sealed::Sealed> CudaMemory<T> for M {}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl<T> Sealed for super::CudaSlice<T> {}
+    impl<T> Sealed for super::CudaView<'_, T> {}
+    impl<T> Sealed for super::CudaViewMut<'_, T> {}
+}
+
 impl<'a> View<'a> {
     /// Views host memory, for [`Device::cpu`].
     pub fn from_slice<T: Element>(data: &'a [T], layout: impl Into<Layout>) -> Result<Self> {
@@ -51,12 +64,12 @@ impl<'a> View<'a> {
         Ok(Self::new(layout.into().place(address, T::DTYPE, data.len())?, Place::Host))
     }
 
-    /// Views GPU memory, for a [`Device`] on the slice's own stream.
+    /// Views a cudarc slice or view, for a [`Device`] on its own stream.
     ///
     /// While that stream is being captured, the view leaves cudarc's events out of the graph, so
     /// order other streams against the graph yourself. Drop an older view only after the capture.
     pub fn from_cuda<T: Element>(
-        data: &'a CudaSlice<T>,
+        data: &'a impl CudaMemory<T>,
         layout: impl Into<Layout>,
     ) -> Result<Self> {
         let (address, usage) = match address_in_capture(data) {
@@ -88,7 +101,15 @@ impl<'a> View<'a> {
     }
 
     pub(super) fn new(raw: Raw, place: Place) -> Self {
-        Self { raw, place, usage: None, memory: PhantomData }
+        Self { raw, place, usage: None, label: None }
+    }
+
+    pub(super) fn labelled(self, label: &'a Label) -> Self {
+        Self { label: Some(label), ..self }
+    }
+
+    pub(crate) fn origin(&self) -> Option<Origin> {
+        self.label?.get()
     }
 
     /// `[rows, heads, dim]`.
@@ -104,13 +125,13 @@ impl<'a> View<'a> {
     /// Some of the heads, such as q's in a fused QKV projection.
     pub fn heads(&self, heads: Range<usize>) -> Result<Self> {
         check_range("the range of heads", &heads, self.raw.heads)?;
-        Ok(Self { raw: self.raw.slice_heads(heads), ..self.clone() })
+        Ok(Self { raw: self.raw.slice_heads(heads), label: None, ..self.clone() })
     }
 
     /// Some of the rows.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
         check_range("the range of rows", &rows, self.raw.rows)?;
-        Ok(Self { raw: self.raw.slice_rows(rows), ..self.clone() })
+        Ok(Self { raw: self.raw.slice_rows(rows), label: None, ..self.clone() })
     }
 
     /// The tensor's memory, if `device` may use it.
@@ -144,7 +165,7 @@ impl<'a> ViewMut<'a> {
 
     /// Views GPU memory, as [`View::from_cuda`] does.
     pub fn from_cuda<T: Element>(
-        data: &'a mut CudaSlice<T>,
+        data: &'a mut (impl CudaMemory<T> + DevicePtrMut<T>),
         layout: impl Into<Layout>,
     ) -> Result<Self> {
         let (layout, length) = (layout.into(), data.len());
@@ -183,6 +204,12 @@ impl<'a> ViewMut<'a> {
         Self(view)
     }
 
+    pub(crate) fn set_origin(&self, origin: Option<Origin>) {
+        if let Some(label) = self.0.label {
+            label.set(origin);
+        }
+    }
+
     /// Lends the view for one call.
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut(self.0.clone())
@@ -190,11 +217,13 @@ impl<'a> ViewMut<'a> {
 
     /// The heads before `head` and the rest, such as dQ and dKV in one fused buffer.
     pub fn split_heads(self, head: usize) -> Result<(Self, Self)> {
+        self.set_origin(None);
         Ok((Self(self.0.heads(0..head)?), Self(self.0.heads(head..self.0.raw.heads)?)))
     }
 
     /// The rows before `row` and the rest.
     pub fn split_rows(self, row: usize) -> Result<(Self, Self)> {
+        self.set_origin(None);
         Ok((Self(self.0.rows(0..row)?), Self(self.0.rows(row..self.0.raw.rows)?)))
     }
 }

@@ -4,15 +4,15 @@
 //! an event afterwards. A stream that is being captured may wait for no event from before the
 //! capture, and an event that it records is of no use after it.
 
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+use cudarc::driver::{CudaStream, DevicePtr};
 
 use super::{bind, is_capturing};
 
 /// The address, if cudarc's events must be kept out of a capture of the slice's stream.
 ///
 /// A driver that fails here fails the call that uses the slice too, which reports it.
-pub(crate) fn address_in_capture<T>(slice: &CudaSlice<T>) -> Option<u64> {
-    let (stream, context) = (slice.stream(), slice.context());
+pub(crate) fn address_in_capture<T>(slice: &impl DevicePtr<T>) -> Option<u64> {
+    let (stream, context) = (slice.stream(), slice.stream().context());
     if !context.is_managing_stream_synchronization() || !is_captured(stream) {
         return None;
     }

@@ -1,0 +1,23 @@
+//! The manual. Its snippets run as tests.
+
+macro_rules! pages {
+    ($($(#[$condition:meta])? $name:ident: $file:literal,)*) => {$(
+        $(#[$condition])?
+        #[doc = include_str!(concat!("../docs/", $file))]
+        pub mod $name {}
+    )*};
+}
+
+pages! {
+    api: "api.md",
+    #[cfg(feature = "candle")]
+    candle: "candle.md",
+    context_parallelism: "context-parallelism.md",
+    launching: "launching.md",
+    migrating: "migrating.md",
+    training: "training.md",
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
