@@ -36,6 +36,18 @@ impl Span {
         self.start.after(later)..self.end.after(later)
     }
 
+    /// The columns that any row meets.
+    pub fn columns(&self) -> Range<u32> {
+        self.start.column..self.end.after(self.rows.len() as u32 - 1)
+    }
+
+    /// Its part among `rows`, which have some of its own.
+    pub fn within(&self, rows: &Range<u32>) -> Self {
+        let rows = self.rows.start.max(rows.start)..self.rows.end.min(rows.end);
+        let skip = |edge: Edge| Edge { column: edge.after(rows.start - self.rows.start), ..edge };
+        Self { start: skip(self.start), end: skip(self.end), rows }
+    }
+
     /// The number of (row, column) pairs.
     pub fn pairs(&self) -> u64 {
         let width = |row| self.interval(row).len() as u64;
@@ -45,11 +57,10 @@ impl Span {
 
 /// Which of a rank's queries see which keys of one block. Both lists describe the same pairs.
 ///
-/// Each is sorted by first row. Spans share rows only under shared prefixes and prefix-LM, and then
-/// their intervals are disjoint. A row may be in no span.
+/// Each is sorted by first row. A row may be in no span, or in several, whose intervals are then
+/// disjoint.
 ///
 /// A span's queries lie in one run of the samples, and its keys in one run of the documents.
-/// A query sees at most one interval of any document's keys.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Visibility {
     pub by_query: Vec<Span>,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::matrix::{Matrix, Part};
 use super::memory::{load, per_head, scalar};
-use super::tiling::{Patch, Task, Tiling, overlap};
+use super::tiling::{Patch, Task, Tiling, meeting, overlap};
 use super::vector::RowMath;
 use crate::device::kernels::{Operands, Problem};
 
@@ -121,12 +121,10 @@ impl<'a> Scores<'a> {
         });
 
         let mut hidden_from = lines.start;
-        for sight in patch.sights_of(query) {
+        for sight in meeting(patch.sights_of(query), &self.chunk) {
             let seen = overlap(&sight.keys, &self.chunk);
-            if !seen.is_empty() {
-                scores[hidden_from..seen.start - self.chunk.start].fill(f32::NEG_INFINITY);
-                hidden_from = seen.end - self.chunk.start;
-            }
+            scores[hidden_from..seen.start - self.chunk.start].fill(f32::NEG_INFINITY);
+            hidden_from = seen.end - self.chunk.start;
         }
         scores[hidden_from..lines.end].fill(f32::NEG_INFINITY);
         Row { scores: &mut scores[lines.clone()], cap_derivatives, dropout_factors }

@@ -235,9 +235,9 @@ impl Cut {
             let Panel { queries, spans: crossing, .. } = &cut.panels[at];
             let seen = crossing.iter().map(|&index| {
                 let span = &spans[index as usize];
-                let rows = overlap(&widen(&span.rows), queries);
-                let [first, last] = [rows.start, rows.end - 1].map(|row| span.interval(row as u32));
-                cut.chunks_of(span)(first.start..last.end)
+                cut.chunks_of(span)(
+                    span.within(&(queries.start as u32..queries.end as u32)).columns(),
+                )
             });
             cut.panels[at].chunks = Rows::union(seen.collect());
         }
@@ -301,9 +301,16 @@ impl Task<'_> {
     }
 
     fn patch<'a>(&self, sights: &'a [Sight], chunk: &Range<usize>) -> Option<Patch<'a>> {
-        let met = sights.iter().filter_map(|sight| {
-            let keys = overlap(&sight.keys, chunk);
-            (!keys.is_empty()).then_some((sight.query..sight.query + 1, keys))
+        let mut rest = sights;
+        let by_query = std::iter::from_fn(|| {
+            let own = leading(rest, rest.first()?.query);
+            rest = &rest[own.len()..];
+            Some(own)
+        });
+        let met = by_query.filter_map(|sights| {
+            let met = meeting(sights, chunk);
+            let (first, last) = (met.first()?, met.last()?);
+            Some((first.query..first.query + 1, overlap(&(first.keys.start..last.keys.end), chunk)))
         });
         let (queries, keys) = met.reduce(|a, b| (hull(a.0, b.0), hull(a.1, b.1)))?;
         let row = |query| (query - self.panel.queries.start) * self.group;
@@ -315,9 +322,22 @@ impl Task<'_> {
 
 impl Patch<'_> {
     pub fn sights_of(&self, query: usize) -> &[Sight] {
-        let sights = &self.sights[self.sights.partition_point(|sight| sight.query < query)..];
-        &sights[..sights.iter().take_while(|sight| sight.query == query).count()]
+        leading(&self.sights[self.sights.partition_point(|sight| sight.query < query)..], query)
     }
+}
+
+/// The sights of `query` with which the list begins. Most queries have one, and a few have thousands.
+fn leading(sights: &[Sight], query: usize) -> &[Sight] {
+    let is_own = |sight: &Sight| sight.query == query;
+    let near =
+        if sights.get(1).is_some_and(is_own) { sights } else { &sights[..sights.len().min(1)] };
+    &near[..near.partition_point(is_own)]
+}
+
+/// Those of one query's sights that have some of `keys`.
+pub(super) fn meeting<'a>(sights: &'a [Sight], keys: &Range<usize>) -> &'a [Sight] {
+    let later = &sights[sights.partition_point(|sight| sight.keys.end <= keys.start)..];
+    &later[..later.partition_point(|sight| sight.keys.start < keys.end)]
 }
 
 fn widen(range: &Range<u32>) -> Range<usize> {

@@ -1,32 +1,30 @@
-//! Joins the spans that lie side by side in whole items.
+//! Joins the rectangles that lie side by side.
 //!
-//! Under a window each completion sees its prompt from a key of its own, and so has a span of its
-//! own. Without this, every item of the prompt's keys would list every completion.
+//! Under a window each completion sees its prompt from a key of its own, and under a block-causal
+//! mask each block of queries sees up to a key of its own. Each therefore has its own span, and
+//! without this, every item of keys would list them all.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::run_at;
-use super::segments::Grid;
+use super::segments::{Grid, share_no_row};
 use crate::plan::span::{Edge, Span};
 
 /// The same pairs, sorted by first row, in at most a few times as many spans.
 pub(super) fn joined<'a>(spans: &'a [Span], grid: &Grid) -> Cow<'a, [Span]> {
-    if spans.is_sorted_by(|left, right| left.rows.end <= right.rows.start) {
+    if share_no_row(spans) {
         return spans.into();
     }
     let (mut sweep, mut events) = (Sweep::new(grid), Vec::new());
     for span in spans {
-        let whole = whole_items(&span.rows, grid);
-        if span.start.moves || span.end.moves || whole.is_empty() {
+        if span.start.moves || span.end.moves {
             sweep.spans.push(span.clone());
-            continue;
+        } else {
+            events.push((span.rows.start, true, span.columns()));
+            events.push((span.rows.end, false, span.columns()));
         }
-        let columns = span.start.column..span.end.column;
-        sweep.push(span.rows.start..whole.start, &columns);
-        sweep.push(whole.end..span.rows.end, &columns);
-        events.extend([(whole.start, true, columns.clone()), (whole.end, false, columns)]);
     }
     events.sort_unstable_by_key(|&(row, begins, _)| (row, begins));
     for (row, begins, columns) in events {
@@ -34,13 +32,6 @@ pub(super) fn joined<'a>(spans: &'a [Span], grid: &Grid) -> Cow<'a, [Span]> {
     }
     sweep.spans.sort_unstable_by_key(|span| (span.rows.start, span.start.column));
     sweep.spans.into()
-}
-
-/// The rows of the items that lie within `rows`.
-fn whole_items(rows: &Range<u32>, grid: &Grid) -> Range<u32> {
-    let run = &grid.row_runs[run_at(grid.row_runs, rows.start)];
-    let start = run.start + (rows.start - run.start).next_multiple_of(grid.rows);
-    start..if rows.end == run.end { run.end } else { rows.end - (rows.end - run.start) % grid.rows }
 }
 
 /// Goes down the rows, and keeps the widest intervals that the current one meets.

@@ -10,11 +10,11 @@ use super::samples::Samples;
 use super::segments::{Draft, Grid, Segment};
 use super::shape::Shape;
 use super::turns::{self, Visit};
-use super::{List, Tables, are_short};
+use super::{List, Meetings, Tables, are_short};
 use crate::Result;
 use crate::device::cuda::params::{self, KeyItem, Span, Wave};
 use crate::device::kernels::KeyBlock;
-use crate::limits::{self, MAX_MEETINGS};
+use crate::limits;
 use crate::rows::Rows;
 
 pub(super) struct KeyList {
@@ -32,12 +32,11 @@ pub(super) struct KeyList {
 }
 
 impl KeyList {
-    /// `meetings` counts towards [`MAX_MEETINGS`], over all blocks.
     pub fn new(
         block: &KeyBlock,
         samples: &Samples,
         shape: &Shape,
-        meetings: &mut u64,
+        meetings: &mut Meetings,
     ) -> Result<Self> {
         let grid = Grid {
             row_runs: &block.documents,
@@ -47,10 +46,7 @@ impl KeyList {
             rows_are_keys: true,
         };
         let spans = joined(&block.visibility.by_key, &grid);
-        let whole_items =
-            |span: &crate::plan::span::Span| span.rows.len() as u64 / u64::from(grid.rows);
-        *meetings += spans.iter().map(whole_items).sum::<u64>();
-        limits::check("meetings of a tile of keys with a run of queries", *meetings, MAX_MEETINGS)?;
+        meetings.add(block, &spans, grid.rows)?;
         let Draft { mut items, segments, spans } = Draft::new(&spans, &grid);
         let unseen =
             items.extract_if(.., |item| item.segments.is_empty()).map(|item| item.rows).collect();
@@ -59,6 +55,12 @@ impl KeyList {
         });
         let convoys = Convoys::new(&items, visits.collect(), shape);
         let (mut pieces, waves) = convoys.order(shape);
+        let claims = pieces.len() as u64 * u64::from(shape.kv_heads);
+        limits::check(
+            "pieces of a GPU's backward pass, times KV heads,",
+            claims,
+            i32::MAX as usize,
+        )?;
         let Convoys { visits, cut_items, .. } = convoys;
 
         let mut in_order = Vec::with_capacity(visits.len());
@@ -74,7 +76,7 @@ impl KeyList {
         let tiles_met = is_fused.then(|| {
             turns::assign(
                 &mut in_order,
-                samples.runs.len(),
+                samples.tiles(),
                 pieces.iter_mut().map(|piece| &mut piece.visits),
             )
         });

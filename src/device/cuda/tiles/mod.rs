@@ -9,10 +9,12 @@
 mod convoys;
 mod joins;
 mod keys;
+mod layers;
 mod queries;
 mod samples;
 mod segments;
 mod shape;
+mod stretches;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -29,6 +31,8 @@ use super::params::{Span, Wave, Work};
 use crate::Result;
 use crate::device::kernels::{KeyBlock, Problem, Run, Selection};
 use crate::device::raw::Raw;
+use crate::limits::{self, MAX_MEETINGS};
+use crate::plan::span;
 use crate::rows::Rows;
 
 /// Arrays of any type, one after another, for a single upload.
@@ -125,7 +129,7 @@ pub(super) struct Lists {
 
 impl Lists {
     pub fn new(problem: &Problem, shape: &Shape) -> Result<Self> {
-        let (mut samples, mut meetings) = (Samples::new(problem, shape), 0);
+        let (mut samples, mut meetings) = (Samples::new(problem, shape), Meetings::default());
         let first_keys = KeyList::new(&problem.blocks[0], &samples, shape, &mut meetings)?;
         samples.place_sums(first_keys.shared_samples());
         let sums_deltas = shape.tiling.sums_deltas && problem.computes_delta;
@@ -185,6 +189,31 @@ impl Lists {
             unseen_keys: tables.append_rows(&keys.unseen),
             keys: keys.encode(samples, tables),
         });
+    }
+}
+
+/// The counts towards [`MAX_MEETINGS`], over all blocks. They come before any list that they bound.
+#[derive(Default)]
+struct Meetings {
+    of_queries: u64,
+    of_keys: u64,
+}
+
+impl Meetings {
+    /// `by_key` are the block's spans after they were joined, and an item has `keys` of their rows.
+    fn add(&mut self, block: &KeyBlock, by_key: &[span::Span], keys: u32) -> Result<()> {
+        let whole_tiles = |spans: &[span::Span], rows: u32| -> u64 {
+            spans.iter().map(|span| span.rows.len() as u64 / u64::from(rows)).sum()
+        };
+        self.of_queries += whole_tiles(&block.visibility.by_query, 128);
+        self.of_keys += whole_tiles(by_key, keys);
+        for (what, count) in [
+            ("meetings of a tile of keys with a run of queries", self.of_keys),
+            ("meetings of a tile of queries with a run of keys", self.of_queries),
+        ] {
+            limits::check(what, count, MAX_MEETINGS)?;
+        }
+        Ok(())
     }
 }
 

@@ -1,9 +1,10 @@
 //! Cuts runs of rows into items, and finds the segments of columns that each meets.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::iter::from_fn;
 use std::ops::Range;
 
+use super::layers::Layers;
 use super::run_at;
 use crate::device::cuda::params::{self, EDGE_MOVES};
 use crate::plan::span::{Edge, Span};
@@ -52,7 +53,7 @@ pub(super) struct Grid<'a> {
     pub rows_are_keys: bool,
 }
 
-/// Items ascend. Within each, segments descend, as the steps within a segment do.
+/// Items ascend. Within each, a row's segments descend, as the steps within a segment do.
 pub(super) struct Draft {
     pub items: Vec<Item>,
     pub segments: Vec<Segment>,
@@ -75,12 +76,12 @@ impl Draft {
             spans: Vec::with_capacity(spans.len()),
         };
         let mut found = Vec::with_capacity(draft.items.len());
-        if spans.is_sorted_by(|left, right| left.rows.end <= right.rows.start) {
-            draft.add_layer(spans, grid, &mut found);
+        if share_no_row(spans) {
+            draft.add_shared(spans, grid, &mut found);
+            found.sort_by_key(|(item, segment)| (*item, Reverse(segment.columns.end)));
         } else {
-            layers(spans).iter().for_each(|layer| draft.add_layer(layer, grid, &mut found));
+            draft.add_in_layers(spans, grid, &mut found);
         }
-        found.sort_by_key(|(item, segment)| (*item, Reverse(segment.columns.end)));
 
         let mut end = 0;
         for of_item in found.chunk_by(|left, right| left.0 == right.0) {
@@ -92,8 +93,8 @@ impl Draft {
     }
 
     /// Adds segments to `found`, each with the index of its item, for spans that share no row.
-    fn add_layer(&mut self, layer: &[Span], grid: &Grid, found: &mut Vec<(usize, Segment)>) {
-        let base = self.spans.len();
+    /// Items share the spans.
+    fn add_shared(&mut self, layer: &[Span], grid: &Grid, found: &mut Vec<(usize, Segment)>) {
         self.spans.extend(layer.iter().map(encode));
         let (mut next, mut item, mut run) = (0, 0, 0);
         while let Some(upcoming) = layer.get(next) {
@@ -102,7 +103,7 @@ impl Draft {
                 run = run_at(grid.column_runs, upcoming.start.column);
             }
             let rows = self.items[item].rows.clone();
-            let segment = gather(&layer[next..], (base + next) as u32, &rows, run, grid);
+            let segment = gather(layer[next..].iter(), next as u32, &rows, run, grid);
             next += segment.spans.len();
             found.push((item, segment));
             if layer[next - 1].rows.end > rows.end {
@@ -110,6 +111,31 @@ impl Draft {
             }
         }
     }
+
+    /// The same for any spans. Each item gets a copy of its own, in the order of its layers.
+    fn add_in_layers(&mut self, spans: &[Span], grid: &Grid, found: &mut Vec<(usize, Segment)>) {
+        let (mut upcoming, mut crossing) = (spans.iter().peekable(), Vec::<&Span>::new());
+        let mut layers = Layers::default();
+        for (item, Item { rows, .. }) in self.items.iter().enumerate() {
+            crossing.retain(|span| span.rows.end > rows.start);
+            crossing.extend(from_fn(|| upcoming.next_if(|span| span.rows.start < rows.end)));
+            for mut layer in layers.deal(&crossing, rows, grid) {
+                let run = run_at(grid.column_runs, layer[0].1.start.column);
+                while !layer.is_empty() {
+                    let spans = layer.iter().map(|(_, span)| span);
+                    let segment = gather(spans.clone(), self.spans.len() as u32, rows, run, grid);
+                    self.spans.extend(spans.take(segment.spans.len()).map(encode));
+                    layer = &layer[segment.spans.len()..];
+                    found.push((item, segment));
+                }
+            }
+        }
+    }
+}
+
+/// `spans` are sorted by first row.
+pub(super) fn share_no_row(spans: &[Span]) -> bool {
+    spans.is_sorted_by(|left, right| left.rows.end <= right.rows.start)
 }
 
 /// The first entry from `start` on that is not `before`. It is usually one of the next two.
@@ -119,12 +145,18 @@ fn seek<T>(list: &[T], start: usize, before: impl Fn(&T) -> bool) -> usize {
 }
 
 /// The segment that the first of `spans`, number `first_span`, begins within `rows`.
-fn gather(spans: &[Span], first_span: u32, rows: &Range<u32>, run: usize, grid: &Grid) -> Segment {
+fn gather<'a>(
+    spans: impl Iterator<Item = &'a Span>,
+    first_span: u32,
+    rows: &Range<u32>,
+    run: usize,
+    grid: &Grid,
+) -> Segment {
     let [mut start, mut end, mut unmasked_start, mut unmasked_end] = [u32::MAX, 0, 0, u32::MAX];
     let (mut used, mut rows_met) = (0, 0);
     // The row after the previous span's last, and the interval of that last one.
     let mut previous: Option<(u32, Range<u32>)> = None;
-    for span in spans.iter().take_while(|span| span.rows.start < rows.end) {
+    for span in spans.take_while(|span| span.rows.start < rows.end) {
         let own = span.rows.start.max(rows.start)..span.rows.end.min(rows.end);
         // Edges never move back.
         let (lowest, highest) = (span.interval(own.start), span.interval(own.end - 1));
@@ -132,9 +164,11 @@ fn gather(spans: &[Span], first_span: u32, rows: &Range<u32>, run: usize, grid: 
             let is_near = grid.column_runs[run].contains(&lowest.start)
                 && lowest.start <= end + grid.gap
                 && start <= highest.end + grid.gap;
-            let goes_on =
-                own.start == next_row && last.start <= lowest.start && last.end <= lowest.end;
-            let keeps_intervals = goes_on || last.end <= lowest.start;
+            // A column that earlier rows and this span may both meet must be met at their seam.
+            let both = start.max(lowest.start)..end.min(highest.end);
+            let has_both = |seam: &Range<u32>| seam.start <= both.start && both.end <= seam.end;
+            let keeps_intervals =
+                both.is_empty() || own.start == next_row && has_both(&last) && has_both(&lowest);
             if !is_near || (grid.rows_are_keys && !keeps_intervals) {
                 break;
             }
@@ -160,26 +194,4 @@ fn encode(span: &Span) -> params::Span {
         start: edge(span.start),
         end: edge(span.end),
     }
-}
-
-/// Deals spans into lists whose spans share no row. Each goes to the first list that has room, so
-/// that the spans by which siblings see their prefix stay together, and so do their own.
-fn layers(spans: &[Span]) -> Vec<Vec<Span>> {
-    let mut layers: Vec<Vec<Span>> = Vec::new();
-    let (mut free, mut taken_until) = (BinaryHeap::new(), BinaryHeap::new());
-    for span in spans {
-        while let Some(&Reverse((end, layer))) = taken_until.peek()
-            && end <= span.rows.start
-        {
-            taken_until.pop();
-            free.push(Reverse(layer));
-        }
-        let Reverse(layer) = free.pop().unwrap_or_else(|| {
-            layers.push(Vec::new());
-            Reverse(layers.len() - 1)
-        });
-        layers[layer].push(span.clone());
-        taken_until.push(Reverse((span.rows.end, layer)));
-    }
-    layers
 }

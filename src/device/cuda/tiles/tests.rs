@@ -163,7 +163,7 @@ fn lists_for(
         keys: COLUMNS as usize,
         documents: documents.into(),
         visibility,
-        tokens: Vec::new(),
+        ..KeyBlock::default()
     };
     let problem = problem_of(samples.into(), vec![block], heads);
     let shape = Shape::new(&problem, [128, 128], tiling, gpu);
@@ -273,10 +273,16 @@ proptest! {
             let sample = run_around(&case.row_runs, item.first_row..item.end_row);
             prop_assert!(rows.len() as i32 <= sizes.tiles * shape.packing.tokens);
             prop_assert_eq!((rows.start - sample.start) % shape.packing.tokens as u32, 0);
+            let first = walked.len();
             for segment in lists.read::<Segment>(list.segments, item.first_segment..item.end_segment) {
                 let document = run_around(&case.column_runs, segment.start..segment.end);
                 prop_assert_eq!((segment.start - document.start as i32) % sizes.keys, 0);
                 walked.extend(rows.clone().zip(lists.intervals(list, &segment, rows.clone())));
+            }
+            // Each row meets its keys in one order, whichever rows are beside it.
+            for row in rows.clone() {
+                let own = walked[first..].iter().filter(|(at, seen)| *at == row && !seen.is_empty());
+                prop_assert!(own.rev().is_sorted_by_key(|(_, seen)| seen.start));
             }
             listed.extend(rows);
         }
@@ -462,7 +468,7 @@ fn the_largest_problem_has_small_tables_and_32_bit_claims() {
         keys: tokens as usize,
         documents: whole.clone(),
         visibility,
-        tokens: Vec::new(),
+        ..KeyBlock::default()
     };
     let problem = problem_of(whole, vec![block], [limits::MAX_HEADS / 2, 2]);
     let (shape, lists) = lists_of(Family::Sm90, H100, &problem);

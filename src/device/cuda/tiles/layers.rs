@@ -1,0 +1,102 @@
+//! Deals the spans of one item into layers, in each of which a row has at most one.
+//!
+//! A kernel walks each layer's columns once for all its rows. So spans that lie at the same columns
+//! go into the same layer where they can.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use super::run_at;
+use super::segments::Grid;
+use crate::plan::span::Span;
+
+/// How many of the latest layers a span may join. It bounds the time for each span.
+const LAYERS_TRIED: usize = 8;
+
+/// Keeps its memory from one item to the next.
+#[derive(Default)]
+pub(super) struct Layers {
+    /// Those of the item, from right to left.
+    spans: Vec<Span>,
+    /// Each span with its layer, by layer and then by row.
+    dealt: Vec<(usize, Span)>,
+    /// For each layer, the leftmost column that a span must reach to join it.
+    thresholds: Vec<u32>,
+    /// For each row, the first layer after those that have it.
+    first_free: Vec<u32>,
+}
+
+impl Layers {
+    /// The parts of `spans` within `rows`, layer by layer.
+    pub fn deal(
+        &mut self,
+        spans: &[&Span],
+        rows: &Range<u32>,
+        grid: &Grid,
+    ) -> impl Iterator<Item = &[(usize, Span)]> {
+        self.spans.clear();
+        self.spans.extend(spans.iter().map(|span| span.within(rows)));
+        self.spans.sort_unstable_by_key(|span| (Reverse(span.columns().end), span.rows.start));
+        if !grid.rows_are_keys {
+            order_within_rows(&mut self.spans);
+        }
+
+        self.dealt.clear();
+        self.thresholds.clear();
+        self.first_free.clear();
+        self.first_free.resize(rows.len(), 0);
+        for span in self.spans.drain(..) {
+            let [first, end] = [span.rows.start, span.rows.end].map(|row| row - rows.start);
+            let first_free = &mut self.first_free[first as usize..end as usize];
+            let (columns, count) = (span.columns(), self.thresholds.len());
+            let earliest = first_free.iter().copied().fold(0, u32::max) as usize;
+            let mut tried = earliest.max(count.saturating_sub(LAYERS_TRIED))..count;
+            let layer = tried.find(|&layer| self.thresholds[layer] <= columns.end).unwrap_or(count);
+
+            let run = &grid.column_runs[run_at(grid.column_runs, columns.start)];
+            let threshold = columns.start.saturating_sub(grid.gap).max(run.start + 1);
+            match self.thresholds.get_mut(layer) {
+                Some(old) => *old = threshold.min(*old),
+                None => self.thresholds.push(threshold),
+            }
+            first_free.fill(layer as u32 + 1);
+            self.dealt.push((layer, span));
+        }
+        self.dealt.sort_unstable_by_key(|(layer, span)| (*layer, span.rows.start));
+        self.dealt.chunk_by(|left, right| left.0 == right.0)
+    }
+}
+
+/// Makes every row meet its own spans from right to left, so that a query adds up its keys in one
+/// order whichever rows share its item. `spans` are sorted by their last column, which falls short
+/// only where a moving end passes a span that had been to its right.
+fn order_within_rows(spans: &mut Vec<Span>) {
+    let may_pass = |pair: &[Span]| pair[0].end.column < pair[1].columns().end;
+    if !spans.windows(2).any(may_pass) {
+        return;
+    }
+    let (mut ordered, mut is_placed) = (Vec::with_capacity(spans.len()), vec![false; spans.len()]);
+    let mut waiting = Vec::new();
+    for first in 0..spans.len() {
+        waiting.extend((!is_placed[first]).then_some(first));
+        while let Some(&last) = waiting.last() {
+            let span = &spans[last];
+            let mut near =
+                (first..spans.len()).take_while(|&at| spans[at].columns().end > span.end.column);
+            match near.find(|&at| !is_placed[at] && is_right_of(&spans[at], span)) {
+                Some(right) => waiting.push(right),
+                None => {
+                    is_placed[last] = true;
+                    ordered.extend(waiting.pop().map(|last| spans[last].clone()));
+                }
+            }
+        }
+    }
+    *spans = ordered;
+}
+
+/// Whether they share rows, and `span` has the later columns there.
+fn is_right_of(span: &Span, other: &Span) -> bool {
+    let row = span.rows.start.max(other.rows.start);
+    row < span.rows.end.min(other.rows.end) && span.interval(row).start >= other.interval(row).end
+}
