@@ -1,8 +1,7 @@
 //! The settings of one kind of attention layer.
 
 use crate::limits::{self, MAX_HEAD_DIM, MAX_HEADS};
-use crate::mask::Mask;
-use crate::{Error, Result};
+use crate::{Error, Mask, Result};
 
 /// How ranks exchange what they need of each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,27 +54,46 @@ impl Default for Cluster {
 
 /// One kind of attention layer: heads, mask, score options and how ranks cooperate.
 ///
-/// Values are checked when a plan or a sharding is made from it.
+/// Its methods set the fields, which can be read back. A method that takes an optional value takes
+/// a plain one too, and `None` restores the default. Values are checked when a plan or a sharding
+/// is made from it.
 ///
 /// ```
-/// let config = ringattn::Config::new(32, 8, 128).causal().sliding_window(4096).softcap(50.0);
+/// let softcap: Option<f32> = None; // as a model's config file has it
+/// let config = ringattn::Config::new(32, 8, 128).causal().sliding_window(4096).softcap(softcap);
+/// assert_eq!((config.kv_heads, config.mask.window_left, config.softcap), (8, Some(4095), None));
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
+#[non_exhaustive]
 pub struct Config {
-    pub(crate) heads: usize,
-    pub(crate) kv_heads: usize,
-    pub(crate) qk_dim: usize,
-    pub(crate) v_dim: usize,
-    pub(crate) mask: Mask,
-    pub(crate) scale: f32,
-    pub(crate) softcap: Option<f32>,
-    pub(crate) alibi_slopes: Option<Vec<f32>>,
-    pub(crate) dropout: f32,
-    pub(crate) strategy: Option<Strategy>,
-    pub(crate) heads_k_stride: Option<usize>,
-    pub(crate) memory_budget: Option<usize>,
-    pub(crate) cluster: Cluster,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// The head dim of q and k.
+    pub qk_dim: usize,
+    /// The head dim of v and out.
+    pub v_dim: usize,
+    /// Which keys a query sees.
+    pub mask: Mask,
+    /// The factor of `q·k`.
+    pub scale: f32,
+    /// The bound on scaled scores.
+    pub softcap: Option<f32>,
+    /// One for each query head.
+    pub alibi_slopes: Option<Vec<f32>>,
+    /// The share of probabilities that are dropped.
+    pub dropout: f32,
+    /// `None` leaves the choice to each plan.
+    pub strategy: Option<Strategy>,
+    /// `None` leaves the choice to each plan.
+    pub heads_k_stride: Option<usize>,
+    /// In bytes, for each rank's exchange buffers.
+    pub memory_budget: Option<usize>,
+    /// The machines, for the automatic choice.
+    pub cluster: Cluster,
+    /// A `sliding_window` of 0, which no `window_left` stands for, is refused later.
     zero_window: bool,
 }
 
@@ -88,7 +106,7 @@ impl Config {
             qk_dim: head_dim,
             v_dim: head_dim,
             mask: Mask::default(),
-            scale: (head_dim as f64).powf(-0.5) as f32,
+            scale: default_scale(head_dim),
             softcap: None,
             alibi_slopes: None,
             dropout: 0.0,
@@ -125,8 +143,8 @@ impl Config {
     }
 
     /// Gives v and out a head dim of their own.
-    pub fn v_dim(self, v_dim: usize) -> Self {
-        Self { v_dim, ..self }
+    pub fn v_dim(self, v_dim: impl Into<Option<usize>>) -> Self {
+        Self { v_dim: v_dim.into().unwrap_or(self.qk_dim), ..self }
     }
 
     /// A query sees no later key.
@@ -134,34 +152,56 @@ impl Config {
         Self { mask: Mask { causal: true, ..self.mask }, ..self }
     }
 
+    /// Causal from block to block: a query also sees the later keys of its own block. Blocks of
+    /// `tokens` positions start at position 0. With `None` it is plainly causal.
+    pub fn block_causal(self, tokens: impl Into<Option<usize>>) -> Self {
+        Self { mask: Mask { block: tokens.into(), ..self.mask }, ..self }.causal()
+    }
+
     /// A query sees at most `keys` earlier keys, besides its own.
-    pub fn window_left(self, keys: usize) -> Self {
-        Self { mask: Mask { window_left: Some(keys), ..self.mask }, zero_window: false, ..self }
+    pub fn window_left(self, keys: impl Into<Option<usize>>) -> Self {
+        Self { mask: Mask { window_left: keys.into(), ..self.mask }, zero_window: false, ..self }
     }
 
     /// A query sees at most `keys` later keys.
-    pub fn window_right(self, keys: usize) -> Self {
-        Self { mask: Mask { window_right: Some(keys), ..self.mask }, ..self }
+    pub fn window_right(self, keys: impl Into<Option<usize>>) -> Self {
+        Self { mask: Mask { window_right: keys.into(), ..self.mask }, ..self }
     }
 
-    /// The left window as model configs count it, with the query's own key: `window_left(keys - 1)`.
-    pub fn sliding_window(self, keys: usize) -> Self {
-        Self { zero_window: keys == 0, ..self.window_left(keys.saturating_sub(1)) }
+    /// The left window as decoders' configs count it, with the query's own key:
+    /// `window_left(keys - 1)`. It hides no later key, so an encoder needs
+    /// [`symmetric_window`](Self::symmetric_window).
+    pub fn sliding_window(self, keys: impl Into<Option<usize>>) -> Self {
+        let keys = keys.into();
+        let earlier = keys.map(|keys| keys.saturating_sub(1));
+        Self { zero_window: keys == Some(0), ..self.window_left(earlier) }
+    }
+
+    /// An encoder's window: a query sees its own key, and at most `keys` on each side of it.
+    pub fn symmetric_window(self, keys: impl Into<Option<usize>>) -> Self {
+        let keys = keys.into();
+        self.window_left(keys).window_right(keys)
+    }
+
+    /// Windows do not bind the first `tokens` positions: every query sees those keys, and those
+    /// queries see every key. The causal rule and chunks still apply to them.
+    pub fn global_tokens(self, tokens: impl Into<Option<usize>>) -> Self {
+        Self { mask: Mask { global_tokens: tokens.into().unwrap_or(0), ..self.mask }, ..self }
     }
 
     /// A query sees only keys in its own chunk. Chunks of `tokens` positions start at position 0.
-    pub fn chunked(self, tokens: usize) -> Self {
-        Self { mask: Mask { chunk: Some(tokens), ..self.mask }, ..self }
+    pub fn chunked(self, tokens: impl Into<Option<usize>>) -> Self {
+        Self { mask: Mask { chunk: tokens.into(), ..self.mask }, ..self }
     }
 
     /// The positive factor of `q·k`. The default is `head_dim^-0.5`.
-    pub fn scale(self, scale: f32) -> Self {
-        Self { scale, ..self }
+    pub fn scale(self, scale: impl Into<Option<f32>>) -> Self {
+        Self { scale: scale.into().unwrap_or(default_scale(self.qk_dim)), ..self }
     }
 
     /// Replaces each scaled score `s` with `cap × tanh(s / cap)`.
-    pub fn softcap(self, cap: f32) -> Self {
-        Self { softcap: Some(cap), ..self }
+    pub fn softcap(self, cap: impl Into<Option<f32>>) -> Self {
+        Self { softcap: cap.into(), ..self }
     }
 
     /// Subtracts `slope × |distance|` from each score, after softcap. One slope for each query head.
@@ -170,25 +210,25 @@ impl Config {
     }
 
     /// Drops this share of the probabilities. Each call then needs a [seed](crate::Inputs::seed).
-    pub fn dropout(self, probability: f32) -> Self {
-        Self { dropout: probability, ..self }
+    pub fn dropout(self, probability: impl Into<Option<f32>>) -> Self {
+        Self { dropout: probability.into().unwrap_or(0.0), ..self }
     }
 
     /// Overrides the automatic choice of strategy.
-    pub fn strategy(self, strategy: Strategy) -> Self {
-        Self { strategy: Some(strategy), ..self }
+    pub fn strategy(self, strategy: impl Into<Option<Strategy>>) -> Self {
+        Self { strategy: strategy.into(), ..self }
     }
 
     /// Overrides the automatic choice of how many KV heads travel at once. Divides `kv_heads`.
     /// Larger means fewer launches and more memory.
-    pub fn heads_k_stride(self, kv_heads: usize) -> Self {
-        Self { heads_k_stride: Some(kv_heads), ..self }
+    pub fn heads_k_stride(self, kv_heads: impl Into<Option<usize>>) -> Self {
+        Self { heads_k_stride: kv_heads.into(), ..self }
     }
 
     /// Bounds each rank's [exchange buffers](crate::RankCost::buffer_bytes), counted for 16-bit
     /// tensors. Planning fails if no allowed choice fits.
-    pub fn memory_budget(self, bytes: usize) -> Self {
-        Self { memory_budget: Some(bytes), ..self }
+    pub fn memory_budget(self, bytes: impl Into<Option<usize>>) -> Self {
+        Self { memory_budget: bytes.into(), ..self }
     }
 
     /// Describes the machines, for the automatic choice.
@@ -208,6 +248,7 @@ impl Config {
             ("head_dim", self.qk_dim),
             ("v_dim", self.v_dim),
             ("sliding_window", usize::from(!self.zero_window)),
+            ("the block size", self.mask.block.unwrap_or(1)),
             ("the chunk size", self.mask.chunk.unwrap_or(1)),
             ("the cluster's ranks_per_node", self.cluster.ranks_per_node),
             ("the cluster's node_gb_per_s", self.cluster.node_gb_per_s as usize),
@@ -246,6 +287,10 @@ impl Config {
             None => Ok(()),
         }
     }
+}
+
+fn default_scale(head_dim: usize) -> f32 {
+    (head_dim as f64).powf(-0.5) as f32
 }
 
 pub(crate) fn check_divisor(name: &'static str, part: usize, of: &str, whole: usize) -> Result<()> {

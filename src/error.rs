@@ -1,6 +1,7 @@
 //! The crate's one error type.
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::time::Duration;
 
 /// The result of any fallible call in this crate.
@@ -20,6 +21,18 @@ pub enum Error {
         /// What the entry holds.
         value: i128,
         /// What it may hold.
+        expected: String,
+    },
+    /// One of a list of ranges is reversed, or does not lie where it must.
+    #[error("{list}[{index}] are {rows:?}, but must be {expected}")]
+    Range {
+        /// The list's name.
+        list: &'static str,
+        /// The range's place in it.
+        index: usize,
+        /// The rows that it names.
+        rows: Range<usize>,
+        /// Where they may lie.
         expected: String,
     },
     /// An option or argument has a value that makes no sense.
@@ -112,6 +125,15 @@ impl Error {
         expected: impl Display,
     ) -> Self {
         Self::Entry { list, index, value, expected: expected.to_string() }
+    }
+
+    pub(crate) fn range(
+        list: &'static str,
+        index: usize,
+        rows: &Range<usize>,
+        expected: impl Display,
+    ) -> Self {
+        Self::Range { list, index, rows: rows.clone(), expected: expected.to_string() }
     }
 
     pub(crate) fn invalid(name: &'static str, value: impl Display, expected: impl Display) -> Self {

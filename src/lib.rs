@@ -58,6 +58,7 @@ pub use documents::Documents;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use group::Group;
+pub use mask::{Mask, MaskRange, RangeKind};
 pub use plan::{RankCost, Schedule};
 pub use sharding::{Batch, Sharding};
 pub use tensor::{AsView, CudaMemory, Layout, Tensor, View, ViewMut};

@@ -16,8 +16,14 @@ pub const MAX_RANKS: usize = 4096;
 pub const MAX_SAMPLES: usize = 1 << 30;
 /// Ancestors of one document.
 pub const MAX_PREFIX_DEPTH: usize = 64;
+/// Ranges of one sequence's mask, and the disjoint parts into which their overlaps cut them.
+pub const MAX_RANGES: usize = 1 << 24;
+/// The queries inside each range at which some range begins, ends or crosses another, summed over
+/// the ranges. It bounds the time that their union takes. A mask of aligned blocks has one for each.
+pub const MAX_RANGE_CUTS: usize = 1 << 30;
 /// In a GPU's plan, the tiles of 128 keys (64 at some head dims) times the separate runs of queries
-/// that see each. Completions that lie together are one run, so only scattered ones come near it.
+/// that see each, and likewise for tiles of queries. What lies side by side is one run, so only
+/// scattered completions and sparse masks come near it.
 pub const MAX_MEETINGS: usize = 1 << 23;
 
 /// Returns `value` if it is at most `limit`.

@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::ops::Range;
 
-use crate::rows::Rows;
+use super::region::Region;
 
 /// The pairs of a rectangle that lie between two diagonals. No row or column of it is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,24 +18,26 @@ pub(crate) struct Band {
 }
 
 impl Band {
-    /// The band within these bounds, if it holds any pair.
-    pub fn new(rows: Range<i64>, columns: Range<i64>, [low, high]: [i64; 2]) -> Option<Self> {
-        if rows.is_empty() || columns.is_empty() {
-            return None;
-        }
-        let low = low.max(columns.start - (rows.end - 1));
-        let high = high.min(columns.end - 1 - rows.start);
-        let narrow = |range: Range<i64>| range.start as u32..range.end as u32;
-        (low <= high).then(|| Self {
-            rows: narrow(rows.start.max(columns.start - high)..rows.end.min(columns.end - low)),
-            columns: narrow(columns.start.max(rows.start + low)..columns.end.min(rows.end + high)),
-            diagonals: [low as i32, high as i32],
+    /// `region` has no negative query or key.
+    pub(super) fn new(region: &Region) -> Self {
+        let narrow = |range: &Range<i64>| range.start as u32..range.end as u32;
+        Self {
+            rows: narrow(&region.queries),
+            columns: narrow(&region.keys),
+            diagonals: region.diagonals.map(|diagonal| diagonal as i32),
             square: None,
-        })
+        }
+    }
+
+    /// The reverse, for a band that does not repeat.
+    pub(super) fn region(&self) -> Region {
+        let widen = |range: &Range<u32>| range.start.into()..range.end.into();
+        let diagonals = self.diagonals.map(i64::from);
+        Region { queries: widen(&self.rows), keys: widen(&self.columns), diagonals }
     }
 
     /// `count` copies, each starting at the last one's far corner. Several need a square band.
-    pub fn repeated(self, count: u32) -> Self {
+    pub(super) fn repeated(self, count: u32) -> Self {
         if count == 1 {
             return self;
         }
@@ -79,12 +81,22 @@ impl Band {
         start as u32..end as u32
     }
 
+    /// Whether every row meets all columns.
+    pub fn is_rectangle(&self) -> bool {
+        let meets_all = |row: u32| self.reach(row..row + 1) == self.columns;
+        meets_all(self.rows.start) && meets_all(self.rows.end - 1)
+    }
+
+    pub(super) fn pairs(&self) -> u64 {
+        self.pairs_before(self.rows.end)
+    }
+
     /// The number of pairs in the rows before `row`.
-    fn pairs_before(&self, row: u32) -> u64 {
+    pub(super) fn pairs_before(&self, row: u32) -> u64 {
         let count = row.clamp(self.rows.start, self.rows.end) - self.rows.start;
         if let Some(side) = self.square {
             let copy = self.copy_at(self.rows.start);
-            let whole = u64::from(count / side) * copy.pairs_before(u32::MAX);
+            let whole = u64::from(count / side) * copy.pairs();
             return whole + copy.pairs_before(self.rows.start + count % side);
         }
         let count = i64::from(count);
@@ -96,63 +108,5 @@ impl Band {
         let cut_left = triangle(left) - triangle(left - count);
         let cut_right = triangle(right + count - 1) - triangle(right - 1);
         (count * first.len() as i64 - cut_left - cut_right) as u64
-    }
-}
-
-/// Disjoint bands, indexed by row.
-#[derive(Debug)]
-pub(crate) struct Bands {
-    /// By first row.
-    bands: Vec<Band>,
-    /// For each band, the furthest row end up to and including it, and the pairs before it.
-    index: Vec<(u32, u64)>,
-    pairs: u64,
-}
-
-impl Bands {
-    pub fn new(mut bands: Vec<Band>) -> Self {
-        bands.sort_by_key(|band| band.rows.start);
-        let (mut end, mut pairs) = (0, 0);
-        let index = Vec::from_iter(bands.iter().map(|band| {
-            end = band.rows.end.max(end);
-            let before = pairs;
-            pairs += band.pairs_before(u32::MAX);
-            (end, before)
-        }));
-        Self { bands, index, pairs }
-    }
-
-    fn first_reaching(&self, row: u32) -> usize {
-        self.index.partition_point(|&(end, _)| end <= row)
-    }
-
-    /// Each band that has some of `rows`, with those rows.
-    pub fn meeting(&self, rows: Range<u32>) -> impl Iterator<Item = (&Band, Range<u32>)> {
-        self.bands[self.first_reaching(rows.start)..]
-            .iter()
-            .take_while(move |band| band.rows.start < rows.end)
-            .map(move |band| (band, band.rows.start.max(rows.start)..band.rows.end.min(rows.end)))
-            .filter(|(_, shared)| !shared.is_empty())
-    }
-
-    /// Each band that has some of `rows`, once.
-    pub fn meeting_any(&self, rows: &Rows) -> Vec<&Band> {
-        let (mut met, mut next) = (Vec::new(), 0);
-        for run in rows.runs() {
-            next = next.max(self.first_reaching(run.start));
-            for band in self.bands[next..].iter().take_while(|band| band.rows.start < run.end) {
-                met.extend((band.rows.end > run.start).then_some(band));
-                next += 1;
-            }
-        }
-        met
-    }
-
-    /// The number of pairs in the rows before `row`.
-    pub fn pairs_before(&self, row: u32) -> u64 {
-        let first = self.first_reaching(row);
-        let begun = self.bands[first..].iter().take_while(|band| band.rows.start < row);
-        let finished = self.index.get(first).map_or(self.pairs, |&(_, before)| before);
-        finished + begun.map(|band| band.pairs_before(row)).sum::<u64>()
     }
 }

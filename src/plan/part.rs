@@ -114,8 +114,16 @@ impl Part {
 
     /// The keys that any of `queries` sees.
     pub fn needed_by(&self, queries: &Rows) -> Rows {
-        let met = queries.runs().iter().flat_map(|run| self.bands.meeting(run.clone()));
-        Rows::union(met.map(|(band, rows)| band.reach(rows)).collect())
+        let met = self.bands.meeting(queries);
+        let mut reaches = Vec::with_capacity(met.len());
+        for band in met {
+            let mut runs = queries.within(band.rows.clone()).map(|(rows, _)| band.reach(rows));
+            reaches.extend(runs.next());
+            if queries.runs().len() > 1 && !band.is_rectangle() {
+                reaches.extend(runs);
+            }
+        }
+        Rows::union(reaches)
     }
 
     pub fn pairs(&self, queries: &Rows) -> u64 {
@@ -124,7 +132,7 @@ impl Part {
     }
 
     pub fn queries<'a>(&'a self, placed: Placed<'a>) -> Queries<'a> {
-        let mut bands = self.bands.meeting_any(placed.tokens);
+        let mut bands = self.bands.meeting(placed.tokens);
         // This puts the bands of completions onto one prompt side by side, so that their spans join.
         bands.sort_by_key(|band| band.columns.start);
         Queries { placed, samples: self.partitions[0].runs(placed), bands }
@@ -174,7 +182,7 @@ fn push_pieces(documents: &Documents, offsets: [usize; 2], [samples, keys]: &mut
     keys.reserve(documents.count());
     let mut labels: Vec<Option<u32>> = vec![None; documents.count()];
     for document in 0..documents.count() {
-        let root = std::iter::successors(Some(document), |&child| documents.parent(child)).last();
+        let root = documents.lineage(document).last();
         let queries = moved(documents.queries(document), offsets[0]);
         if !queries.is_empty() {
             let label = *labels[root.unwrap_or(document)].get_or_insert(queries.start);
@@ -190,7 +198,7 @@ fn push_origins(documents: &Documents, offsets: [usize; 2], origins: &mut [Vec<(
         let queries = Stretch::queries(documents, document, offsets[0]);
         let keys = Stretch::keys(documents, document, offsets[1]);
         for (origins, stretch) in origins.iter_mut().zip([queries, keys]) {
-            origins.push((stretch.first_row as u32, stretch.positions.start as i32));
+            origins.push((stretch.first_token as u32, stretch.positions.start as i32));
         }
     }
 }

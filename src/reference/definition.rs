@@ -1,29 +1,20 @@
-//! What attention is: which keys a query sees, its scores, their softmax, and the gradients.
+//! What attention is: the scores of the keys that a query sees, their softmax, and the gradients.
 
 use half::{bf16, f16};
 
 use super::matrix::Matrix;
+use super::text::{Text, Token};
 use super::{BLOCK_ROWS, Reference};
 use crate::dropout::Dropout;
 use crate::{Config, DType};
 
-#[derive(Clone, Copy)]
-pub(super) struct Token {
-    pub row: usize,
-    /// How many rows before it are not padding.
-    index: u32,
-    /// Counts from the first key of the document's oldest ancestor.
-    position: i64,
-}
-
 /// Some queries of one document, with the heads of one KV head, and the keys that any of them sees.
-pub(super) struct Block {
+pub(super) struct Block<'a> {
     pub kv_head: usize,
     /// Queries with their heads.
     pub rows: Vec<(Token, usize)>,
     pub keys: Vec<Token>,
-    /// The causal rule hides no key before this position.
-    open_before: i64,
+    text: Text<'a>,
 }
 
 /// A finished forward pass over all rows.
@@ -67,50 +58,27 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
         document: usize,
         queries: &[usize],
         only_keys: Option<&[usize]>,
-    ) -> impl Iterator<Item = Block> {
-        let documents = self.documents;
-        let lineage = std::iter::successors(Some(document), |&child| documents.parent(child));
-        let own_keys = |at| documents.key_rows_of(at).zip(documents.keys(at));
-        let sequence = Vec::from_iter(lineage).into_iter().rev().flat_map(own_keys);
-        let token = |((row, index), position)| Token { row: row as usize, index, position };
-        let mut keys = Vec::from_iter(sequence.zip(0..).map(token));
-        let length = keys.len() as i64;
-        let own_start = length - documents.keys(document).len() as i64;
-        let open_before = own_start + i64::from(documents.prefix_lm_length(document));
+    ) -> impl Iterator<Item = Block<'_>> {
+        let text = Text::new(self.documents, &self.config.mask, document);
+        let mut keys = text.keys();
         keys.retain(|key| only_keys.is_none_or(|rows| rows.binary_search(&key.row).is_ok()));
 
-        // The last query stands at the last key's position.
-        let (rows, end) = (documents.query_rows_of(document), documents.queries(document).end);
+        let rows = self.documents.query_rows_of(document);
         let place = |row: u32| queries.partition_point(|&query| query < row as usize);
         let group = self.config.group();
         let queries =
             queries[place(rows.start)..place(rows.end)].chunks(BLOCK_ROWS.div_ceil(group));
         queries.flat_map(move |queries| {
-            let token = |&row: &usize| {
-                let left = rows.end - row as u32;
-                Token { row, index: end - left, position: length - i64::from(left) }
-            };
-            let queries = Vec::from_iter(queries.iter().map(token));
-            let seen =
-                |key: &Token| queries.iter().any(|&query| self.sees(query, *key, open_before));
+            let text = text.for_queries(queries);
+            let queries = Vec::from_iter(queries.iter().map(|&row| text.query(row)));
+            let seen = |key: &Token| queries.iter().any(|&query| text.sees(query, *key));
             let keys = Vec::from_iter(keys.iter().copied().filter(seen));
             (0..self.config.kv_heads).map(move |kv_head| {
                 let heads = |&query| (0..group).map(move |head| (query, kv_head * group + head));
                 let rows = queries.iter().flat_map(heads).collect();
-                Block { kv_head, rows, keys: keys.clone(), open_before }
+                Block { kv_head, rows, keys: keys.clone(), text: text.clone() }
             })
         })
-    }
-
-    fn sees(&self, query: Token, key: Token, open_before: i64) -> bool {
-        let (mask, query, key) = (&self.config.mask, query.position, key.position);
-        let within = |distance: i64, window: usize| i128::from(distance) <= window as i128;
-        (!mask.causal || key <= query || key < open_before)
-            && mask.window_left.is_none_or(|window| within(query - key, window))
-            && mask.window_right.is_none_or(|window| within(key - query, window))
-            && mask
-                .chunk
-                .is_none_or(|size| query >= 0 && query as usize / size == key as usize / size)
     }
 
     /// Both passes over one block. `saved` stands in for the keys that the block leaves out.
@@ -199,7 +167,7 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
             });
             Weight { column, score, derivative, probability: 0.0, keep }
         };
-        let seen = |(_, key): &(usize, &Token)| self.sees(query, **key, block.open_before);
+        let seen = |(_, key): &(usize, &Token)| block.text.sees(query, **key);
         block.keys.iter().enumerate().filter(seen).map(weigh).collect()
     }
 

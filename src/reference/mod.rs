@@ -17,6 +17,7 @@ mod definition;
 mod matrix;
 #[cfg(test)]
 mod tests;
+mod text;
 
 pub use compare::{largest_error, tolerance};
 use definition::{Block, BlockResults, Saved};

@@ -1,11 +1,14 @@
 //! The planner against a mask that is evaluated pair by pair.
 
+mod case;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use proptest::prelude::{Just, ProptestConfig, Strategy as Generator, any};
+use case::{Case, Pairs, case};
+use proptest::prelude::{ProptestConfig, Strategy as Generator};
 use proptest::test_runner::RngSeed;
-use proptest::{collection, option, prop_assert, prop_assert_eq, prop_oneof, proptest};
+use proptest::{prop_assert, prop_assert_eq, proptest};
 
 use super::heads::Heads;
 use super::part::{Part, Placed};
@@ -13,92 +16,8 @@ use super::span::Span;
 use crate::rows::Rows;
 use crate::{Batch, Config, Documents, Schedule, Sharding, Strategy};
 
-type Pairs = BTreeSet<(usize, usize)>;
-
-#[derive(Clone, Debug)]
-struct Case {
-    /// Query length, key length, parent and open prefix of each document.
-    documents: Vec<(usize, usize, i64, usize)>,
-    crosses: bool,
-    causal: bool,
-    windows: [Option<usize>; 2],
-    chunk: Option<usize>,
-}
-
-fn case(may_cross: bool) -> impl Generator<Value = Case> {
-    let length = || prop_oneof![0..3usize, 0..25usize];
-    let documents = collection::vec((length(), length(), any::<(u8, u8)>()), 0..6);
-    let window = || option::weighted(0.4, prop_oneof![9 => 0..12usize, 1 => Just(usize::MAX)]);
-    let mask = (any::<bool>(), window(), window(), option::weighted(0.3, 1..9usize));
-    (documents, any::<[bool; 3]>(), mask).prop_map(
-        move |(drawn, [crosses, shares, opens], mask)| {
-            let crosses = crosses && may_cross;
-            let documents =
-                drawn.iter().enumerate().map(|(index, &(queries, keys, (parent, open)))| {
-                    let keys = if crosses { keys } else { queries };
-                    let parent =
-                        if shares && !crosses { i64::from(parent) % (index as i64 + 1) } else { 0 };
-                    (
-                        queries,
-                        keys,
-                        parent - 1,
-                        if opens { usize::from(open) % (keys + 1) } else { 0 },
-                    )
-                });
-            let (causal, left, right, chunk) = mask;
-            Case { documents: documents.collect(), crosses, causal, windows: [left, right], chunk }
-        },
-    )
-}
-
-impl Case {
-    fn build(&self) -> (Documents, Config) {
-        let column = |pick: fn(&(usize, usize, i64, usize)) -> i64| {
-            Vec::from_iter(self.documents.iter().map(pick))
-        };
-        let mut documents = Documents::from_lengths(&column(|entry| entry.0 as i64)).unwrap();
-        if self.crosses {
-            let keys = Documents::from_lengths(&column(|entry| entry.1 as i64)).unwrap();
-            documents = documents.with_keys(keys.cu_seqlens(), keys.rows()).unwrap();
-        }
-        let documents = documents.with_parents(&column(|entry| entry.2)).unwrap();
-        let mut config = Config::new(4, 2, 8);
-        config.mask.causal = self.causal;
-        [config.mask.window_left, config.mask.window_right] = self.windows;
-        config.mask.chunk = self.chunk;
-        (documents.with_prefix_lm(&column(|entry| entry.3 as i64)).unwrap(), config)
-    }
-
-    fn visible(&self) -> Pairs {
-        let (mut pairs, mut texts) = (Pairs::new(), Vec::<Vec<usize>>::new());
-        let (mut first_query, mut first_key) = (0, 0);
-        for &(queries, keys, parent, open) in &self.documents {
-            let mut text =
-                usize::try_from(parent).map_or(Vec::new(), |parent| texts[parent].clone());
-            let open_end = (text.len() + open) as i128;
-            text.extend(first_key..first_key + keys);
-            for query in 0..queries {
-                let at = (text.len() + query) as i128 - queries as i128;
-                for (position, &key) in (0i128..).zip(&text) {
-                    let within = |limit: Option<usize>, distance| {
-                        limit.is_none_or(|limit| distance <= limit as i128)
-                    };
-                    let chunk_of =
-                        |position: i128| self.chunk.map(|size| position.div_euclid(size as i128));
-                    if (!self.causal || position <= at || position < open_end)
-                        && within(self.windows[0], at - position)
-                        && within(self.windows[1], position - at)
-                        && chunk_of(at) == chunk_of(position)
-                    {
-                        pairs.insert((first_query + query, key));
-                    }
-                }
-            }
-            texts.push(text);
-            (first_query, first_key) = (first_query + queries, first_key + keys);
-        }
-        pairs
-    }
+fn self_attention() -> impl Generator<Value = Case> {
+    case().prop_filter("", |case| !case.build().0.has_separate_keys())
 }
 
 fn shard(documents: &Documents, config: &Config, ranks: usize, kind: u64) -> Sharding {
@@ -156,7 +75,7 @@ fn runs_of(labelled: impl Iterator<Item = (usize, usize)>) -> Vec<Range<u32>> {
 fn assert_spans_match(case: &Case, part: &Part, tokens: [&Rows; 2], visible: &Pairs, gap: usize) {
     // By side, each token with its row and its document.
     let located = [0, 1].map(|side| {
-        let lengths = case.documents.iter().map(|entry| [entry.0, entry.1][side]);
+        let lengths = case.documents.iter().map(|entry| entry.rows[side].len());
         let documents =
             Vec::from_iter(lengths.enumerate().flat_map(|(at, length)| vec![at; length]));
         let locate = |(local, token): (usize, usize)| {
@@ -171,10 +90,7 @@ fn assert_spans_match(case: &Case, part: &Part, tokens: [&Rows; 2], visible: &Pa
     let queries = part.queries(queries);
     let block = part.block(&queries, keys);
 
-    let root = |document| {
-        std::iter::successors(Some(document), |&at: &usize| case.documents[at].2.try_into().ok())
-            .last()
-    };
+    let root = |document| case.lineage(document).pop();
     assert_eq!(
         queries.samples,
         runs_of(located[0].values().map(|&(row, at)| (row, root(at).unwrap())))
@@ -189,10 +105,10 @@ fn assert_spans_match(case: &Case, part: &Part, tokens: [&Rows; 2], visible: &Pa
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn spans_on_one_rank_are_the_mask(case in case(true), gap in 0..3usize) {
+    fn spans_on_one_rank_are_the_mask(case in case(), gap in 0..3usize) {
         let (documents, config) = case.build();
         let part = &Part::split(&Batch::from(&documents), &config)[0];
         let (queries, visible) = (&part.owned[0], case.visible());
@@ -200,8 +116,35 @@ proptest! {
         prop_assert_eq!(part.pairs(queries), visible.len() as u64);
     }
 
+    /// Otherwise the steps in which a query meets its keys would depend on how its bands were joined.
     #[test]
-    fn spans_between_any_two_ranks_are_the_mask(case in case(false), ranks in 1..6usize, kind: u64, gap in 0..3usize) {
+    fn the_intervals_of_a_query_in_one_document_never_touch(case in case()) {
+        let ((documents, config), mut bands) = (case.build(), Vec::new());
+        config.mask.bands(&documents, [0, 0], &mut bands);
+        let of_rows = bands.iter().flat_map(|band| band.rows.clone().map(|row| (row, band.reach(row..row + 1))));
+        let starts = BTreeSet::from_iter(of_rows.clone().map(|(row, keys)| (row, keys.start)));
+        for (row, keys) in of_rows {
+            let ends_document = case.documents.iter().any(|one| one.rows[1].end == keys.end as usize);
+            prop_assert!(ends_document || !starts.contains(&(row, keys.end)));
+        }
+    }
+
+    #[test]
+    fn selected_documents_keep_their_masks(case in self_attention(), picks: u8) {
+        let (documents, config) = case.build();
+        let picked = (0..documents.count()).filter(|at| picks >> at & 1 == 1);
+        let chosen = Vec::from_iter(BTreeSet::from_iter(picked.flat_map(|at| case.lineage(at))));
+        let rows = chosen.iter().flat_map(|&at| case.documents[at].rows[0].clone());
+        let moved = BTreeMap::from_iter(rows.zip(0..));
+        let kept = |(query, key)| Some((*moved.get(&query)?, moved[&key]));
+        let schedule = Schedule::new(&documents.select(&chosen).unwrap(), &config).unwrap();
+        let work = schedule.itineraries(0, |_| ()).unwrap().remove(0).1;
+        let found = expand(&work.blocks[0].visibility.by_query, [&work.samples, &work.blocks[0].documents]);
+        prop_assert_eq!(found, Pairs::from_iter(case.visible().into_iter().filter_map(kept)));
+    }
+
+    #[test]
+    fn spans_between_any_two_ranks_are_the_mask(case in self_attention(), ranks in 1..6usize, kind: u64, gap in 0..3usize) {
         let (documents, config) = case.build();
         let part = &Part::split(&Batch::from(&shard(&documents, &config, ranks, kind)), &config)[0];
         let visible = case.visible();
@@ -215,7 +158,7 @@ proptest! {
     }
 
     #[test]
-    fn shardings_deal_each_token_once_and_evenly(case in case(false), ranks in 1..10usize, kind in 0..3u64, padding in 0..4usize) {
+    fn shardings_deal_each_token_once_and_evenly(case in self_attention(), ranks in 1..10usize, kind in 0..3u64, padding in 0..4usize) {
         let (documents, config) = case.build();
         let (tokens, rows) = (documents.tokens(), documents.tokens() + padding);
         let sharding = shard(&documents.padded_to(rows).unwrap(), &config, ranks, kind);
@@ -228,7 +171,7 @@ proptest! {
     }
 
     #[test]
-    fn stages_cover_the_mask_and_both_ends_of_a_link_agree(case in case(false), ranks in 1..9usize, kind: u64, strategy in 0..4usize) {
+    fn stages_cover_the_mask_and_both_ends_of_a_link_agree(case in self_attention(), ranks in 1..9usize, kind: u64, strategy in 0..4usize) {
         let (documents, config) = case.build();
         let hybrid = Strategy::Hybrid { ranks_per_node: if ranks % 2 == 0 { 2 } else { 1 } };
         let config = config.strategy([Strategy::Ring, Strategy::AllGather, Strategy::Ulysses, hybrid][strategy]);
