@@ -157,7 +157,12 @@ impl Group {
         Ok(())
     }
 
-    fn rows_of(&self, sharding: &Sharding, tensor: &impl AsView, rows: usize) -> Result<Raw> {
+    pub(super) fn rows_of(
+        &self,
+        sharding: &Sharding,
+        tensor: &impl AsView,
+        rows: usize,
+    ) -> Result<Raw> {
         self.check_ranks(sharding.ranks())?;
         let tensor = tensor.view().on(self.device(), "the per-token tensor")?;
         if tensor.rows != rows {
@@ -171,7 +176,7 @@ impl Group {
     }
 
     /// Each rank's real rows, where this one keeps its own, and the run table that they point into.
-    fn upload_owned(&self, sharding: &Sharding) -> Result<(Vec<Pick>, Pick, Buffer)> {
+    pub(super) fn upload_owned(&self, sharding: &Sharding) -> Result<(Vec<Pick>, Pick, Buffer)> {
         let mut table = RunTable::default();
         let rows = sharding.all_real_runs().map(|runs| runs.map(|run| run.rows).collect());
         let owned = Vec::from_iter(rows.map(|rows| table.pick(&rows)));
@@ -179,7 +184,7 @@ impl Group {
         Ok((owned, table.pick(&local), table.upload(&self.device().runtime)?))
     }
 
-    fn zeroed(&self, rows: usize, like: Raw) -> Result<Tensor> {
+    pub(super) fn zeroed(&self, rows: usize, like: Raw) -> Result<Tensor> {
         self.result(like.dtype, [rows, like.heads, like.dim])?.zeroed()
     }
 
@@ -222,7 +227,7 @@ impl Group {
     /// # Safety
     /// In the order of the caller's stream, the tensors and the run table are valid, nothing else
     /// writes what is sent, and nothing else uses the rows received.
-    unsafe fn transfer(&self, transfer: &Transfer, tag: u64) -> Result<()> {
+    pub(super) unsafe fn transfer(&self, transfer: &Transfer, tag: u64) -> Result<()> {
         let bytes = transfer.staging_bytes(self.rank());
         let workspace = self.workspace(bytes)?;
         let lanes = Lanes::open(self, &workspace, true, tag)?;

@@ -1,5 +1,6 @@
 //! A device and a communicator together: collectives, and the state that calls share.
 
+mod all_to_all;
 mod collectives;
 mod fingerprint;
 pub(crate) mod lanes;

@@ -1,4 +1,4 @@
-//! Sums and gathers over ranks.
+//! Sums, gathers and all-to-alls over ranks.
 
 use anyhow::{Context, Result, ensure};
 use rand::Rng;
@@ -9,7 +9,7 @@ use crate::harness::*;
 use crate::support::problem::real_rows;
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite: sum_adds_in_f32_in_rank_order, sum_scalars, gather_and_its_adjoint);
+    tests!(suite: sum_adds_in_f32_in_rank_order, sum_scalars, gather_and_its_adjoint, all_to_all_and_its_adjoint);
 }
 
 const DTYPES: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
@@ -100,6 +100,46 @@ fn gather_and_its_adjoint(backend: Backend) -> Result<()> {
             ensure!(adjoint.to_f32()? == own(&sums, 0.0)?, "gather_adjoint, {setup:?}");
             let shard = group.shard(&sharding, &upload(&whole(0, f32::NAN))?)?;
             ensure!(shard.to_f32()? == own(&whole(0, 0.0), 0.0)?, "shard, {setup:?}");
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// Both directions only move values, so a right inverse is the adjoint too.
+fn all_to_all_and_its_adjoint(backend: Backend) -> Result<()> {
+    let documents =
+        Documents::from_lengths(&[20, 2, 9])?.with_seqused(&[17, 0, 9])?.padded_to(33)?;
+    let shapes = DTYPES.into_iter().zip([[8, 16], [5, 3], [2, 1]]).cycle();
+    let setups = [1, 3, 4]
+        .into_iter()
+        .flat_map(|ranks| PLACEMENTS.map(|placement| Setup { ranks, placement, ..SOLO }));
+    for (setup, (dtype, [heads, dim])) in setups.zip(shapes) {
+        let problem =
+            Problem::random(documents.clone(), Heads { dtype, ..Heads::new(heads, 1, dim) }, 1);
+        let (sharding, whole) = (setup.sharding(&problem)?, &problem.operands.q.values);
+        let zero_padded = |values: &[f32]| {
+            Vec::from_iter(values.iter().map(|&value| if value.is_nan() { 0.0 } else { value }))
+        };
+        on_groups(backend, setup.ranks, |group| {
+            let (rank, share) = (group.rank(), group.head_share(heads));
+            ensure!(share == (heads * rank / setup.ranks..heads * (rank + 1) / setup.ranks));
+            let by_tokens = sharding.shard(rank, whole, f32::NAN)?;
+            let by_heads =
+                whole.chunks(heads * dim).map(|row| &row[share.start * dim..share.end * dim]);
+            let by_heads = Vec::from_iter(by_heads.flatten().copied());
+            let upload = |values, rows, heads| {
+                Tensor::from_f32(group.device(), values, dtype, [rows, heads, dim])
+            };
+
+            let there = group.tokens_to_heads(
+                &sharding,
+                &upload(&by_tokens, sharding.rows_per_rank(), heads)?,
+            )?;
+            ensure!(there.to_f32()? == zero_padded(&by_heads), "to heads, {setup:?}");
+            let back =
+                group.heads_to_tokens(&sharding, &upload(&by_heads, 33, share.len())?, heads)?;
+            ensure!(back.to_f32()? == zero_padded(&by_tokens), "to tokens, {setup:?}");
             Ok(())
         })?;
     }
