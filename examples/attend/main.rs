@@ -14,6 +14,7 @@
 //! | optional `d_lse` | `[heads, tokens]` |
 //! | optional `sinks`, `alibi_slopes` | `[heads]` |
 //! | optional `parents` | `[documents]`, -1 for none: shared prefixes |
+//! | optional `q_ranges`, `k_ranges`, `range_kinds` | `[n, 2]`, `[n, 2]`, `[n]`: a mask from ranges; kinds 0 to 3 are full, causal, inverse causal and bi-causal |
 //!
 //! The metadata may set `causal` (by default `false`), `window_left`, `window_right`, `scale` and
 //! `softcap`. Tensors named `expected.*` are ignored; any other tensor or option is an error.
@@ -45,8 +46,8 @@ use support::ranks::{Job, compute, steer};
 #[derive(Parser)]
 struct Arguments {
     /// Holds q, k, v and cu_seqlens, and optionally d_out, d_lse, cu_seqlens_k, seqused, seqused_k,
-    /// sinks, alibi_slopes and parents. Its metadata may set causal, window_left, window_right, scale
-    /// and softcap.
+    /// sinks, alibi_slopes, parents, and q_ranges with k_ranges and range_kinds. Its metadata may set
+    /// causal, window_left, window_right, scale and softcap.
     input: PathBuf,
     /// Gets out and lse, and with d_out also d_q, d_k, d_v and d_sinks, as f32.
     output: PathBuf,
@@ -59,7 +60,7 @@ struct Arguments {
     /// How ranks exchange rows [default: automatic].
     #[arg(long)]
     strategy: Option<StrategyName>,
-    /// Which rank holds which tokens.
+    /// Which rank holds which queries and keys.
     #[arg(long, default_value = "balanced")]
     sharding: ShardingName,
     /// KV heads that travel at once [default: automatic].

@@ -32,10 +32,6 @@ fn replay_every_case(device: &str) -> Result<()> {
             "--ranks 3 --strategy ulysses",
         ] {
             let options = format!("--device {device} {layout}");
-            if name == "cross-length" && !layout.is_empty() {
-                assert_refused(input, &options, 1, "(cu_seqlens_k) on 3 ranks");
-                continue;
-            }
             let output = replay(input, &options).map_err(|(_, line)| anyhow::anyhow!(line));
             let check = output.and_then(|output| expected.check(&read_results(&output, "")?));
             check.with_context(|| format!("{name} {options}"))?;
@@ -112,6 +108,33 @@ fn names_what_is_wrong_with_a_tensor() {
     for (changes, words) in cases {
         assert_refused(&file(changes, &[]), "", 1, words);
     }
+}
+
+#[test]
+fn names_what_is_wrong_with_a_range() {
+    let with_range = |queries: [i32; 2], keys: [i32; 2], kind: i32| {
+        let good = file(&[], &[]);
+        let mut tensors = SafeTensors::deserialize(&good).unwrap().tensors();
+        let lists = [("q_ranges", &queries[..]), ("k_ranges", &keys), ("range_kinds", &[kind])];
+        tensors.extend(lists.map(|(name, values)| {
+            let shape = if values.len() == 2 { vec![1, 2] } else { vec![1] };
+            (name.into(), TensorView::new(Dtype::I32, shape, bytemuck::cast_slice(values)).unwrap())
+        }));
+        safetensors::serialize(tensors, None).unwrap()
+    };
+    replay(&with_range([1, 3], [1, 2], 3), "").unwrap();
+    assert_refused(&with_range([1, 3], [1, 3], 4), "", 1, "range_kinds[0] is 4");
+    assert_refused(&with_range([-1, 3], [1, 3], 0), "", 1, "q_ranges[0] is -1..3");
+    assert_refused(&with_range([3, 1], [1, 3], 0), "", 1, "queries of ranges[0] are 3..1");
+    assert_refused(&with_range([1, 3], [0, 3], 0), "", 1, "keys of ranges[0] are 0..3");
+    assert_refused(
+        &file(&[("q_ranges", Dtype::I32, &[1, 2])], &[]),
+        "",
+        1,
+        "no tensor range_kinds",
+    );
+    let uneven: [Entry; 2] = [("range_kinds", Dtype::I32, &[2]), ("q_ranges", Dtype::I32, &[1, 2])];
+    assert_refused(&file(&uneven, &[]), "", 1, "needs [ranges = 2, ends = 2]");
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! Reads a problem from a safetensors file.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ringattn::half::{bf16, f16};
-use ringattn::{Config, DType, Documents};
+use ringattn::{Config, DType, Documents, MaskRange, RangeKind};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
@@ -24,7 +25,8 @@ pub fn read_problem(bytes: &[u8]) -> Result<Problem> {
     let documents = file.documents(operands.q.shape[0], operands.k.shape[0])?;
     let heads = Heads::of(&operands);
     let slopes = file.floats("alibi_slopes", &[("heads", Some(heads.query))])?;
-    let config = slopes.map(|slopes| slopes.values).into_iter().fold(heads.config(), Config::alibi);
+    let mut config = heads.config();
+    config.alibi_slopes = slopes.map(|slopes| slopes.values);
     refuse("tensors", file.0.keys().filter(|name| !name.starts_with("expected.")))?;
 
     let metadata = SafeTensors::read_metadata(bytes)?.1.metadata().clone();
@@ -97,7 +99,41 @@ impl<'a> File<'a> {
         if let Some(parents) = self.integers("parents")? {
             documents = documents.with_parents(&parents)?;
         }
+        if let Some(ranges) = self.ranges()? {
+            documents = documents.with_ranges(ranges)?;
+        }
         Ok(documents)
+    }
+
+    fn ranges(&mut self) -> Result<Option<Vec<MaskRange>>> {
+        use RangeKind::{BiCausal, Causal, Full, InverseCausal};
+        if !["q_ranges", "k_ranges", "range_kinds"].iter().any(|&name| self.0.contains_key(name)) {
+            return Ok(None);
+        }
+        let kinds = required("range_kinds", self.integers("range_kinds")?)?;
+        let mut rows = |name: &str| -> Result<Vec<Range<usize>>> {
+            let axes = [("ranges", Some(kinds.len())), ("ends", Some(2))];
+            let ends = required(name, self.shaped_integers(name, &axes)?)?;
+            let range = |(index, &[start, end]): (usize, &[i64; 2])| {
+                let rows = start.try_into().and_then(|start| Ok(start..end.try_into()?));
+                rows.map_err(|_| {
+                    anyhow!("{name}[{index}] is {start}..{end}, which has a negative row")
+                })
+            };
+            ends.as_chunks().0.iter().enumerate().map(range).collect()
+        };
+        let rectangles = rows("q_ranges")?.into_iter().zip(rows("k_ranges")?);
+        let ranges = rectangles.zip(kinds).enumerate().map(|(index, ((queries, keys), kind))| {
+            let kind = match kind {
+                0 => Full,
+                1 => Causal,
+                2 => InverseCausal,
+                3 => BiCausal,
+                _ => bail!("range_kinds[{index}] is {kind}, but must be from 0 to 3"),
+            };
+            Ok(MaskRange { queries, keys, kind })
+        });
+        ranges.collect::<Result<_>>().map(Some)
     }
 
     /// Each axis has a name and, if that is known, a size.
@@ -135,7 +171,15 @@ impl<'a> File<'a> {
     }
 
     fn integers(&mut self, name: &str) -> Result<Option<Vec<i64>>> {
-        let Some(tensor) = self.take(name, &[("entries", None)])? else { return Ok(None) };
+        self.shaped_integers(name, &[("entries", None)])
+    }
+
+    fn shaped_integers(
+        &mut self,
+        name: &str,
+        axes: &[(&str, Option<usize>)],
+    ) -> Result<Option<Vec<i64>>> {
+        let Some(tensor) = self.take(name, axes)? else { return Ok(None) };
         Ok(Some(match tensor.dtype() {
             Dtype::I32 => decode(&tensor, i32::from_le_bytes),
             Dtype::I64 => decode(&tensor, i64::from_le_bytes),
@@ -151,16 +195,15 @@ fn decode<const N: usize, T: Into<U>, U>(tensor: &TensorView<'_>, one: fn([u8; N
 impl Options {
     /// Takes Python's spellings too, and flash-attn's values for an option that is off.
     fn apply(mut self, mut config: Config) -> Result<Config> {
-        if self.take("causal", "true or false")? == Some(true) {
-            config = config.causal();
-        }
-        config = self.window("window_left")?.into_iter().fold(config, Config::window_left);
-        config = self.window("window_right")?.into_iter().fold(config, Config::window_right);
-        config = self.take("scale", "a number")?.into_iter().fold(config, Config::scale);
-        let softcap = self.take("softcap", "a number")?.filter(|&cap| cap != 0.0);
+        config.mask.causal = self.take("causal", "true or false")?.unwrap_or(false);
+        let config = config
+            .window_left(self.window("window_left")?)
+            .window_right(self.window("window_right")?)
+            .scale(self.take::<f32>("scale", "a number")?)
+            .softcap(self.take::<f32>("softcap", "a number")?.filter(|&cap| cap != 0.0));
         // Hugging Face's libraries note the framework under `format`.
         refuse("options in the metadata", self.0.keys().filter(|&name| name != "format"))?;
-        Ok(softcap.into_iter().fold(config, Config::softcap))
+        Ok(config)
     }
 
     fn window(&mut self, name: &str) -> Result<Option<usize>> {

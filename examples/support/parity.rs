@@ -13,13 +13,14 @@ macro_rules! embed {
     };
 }
 
-pub static CASES: [(&str, &[u8]); 14] = embed![
+pub static CASES: [(&str, &[u8]); 15] = embed![
     "alibi",
     "causal",
     "cross-length",
     "dlse",
     "full-f16",
     "group-7",
+    "images",
     "mla",
     "padded-tail",
     "prefix",

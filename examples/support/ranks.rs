@@ -32,8 +32,10 @@ pub struct Origin {
 
 /// Overrides the automatic choices that are given.
 pub fn steer(config: &Config, strategy: Option<Strategy>, stride: Option<usize>) -> Config {
-    let config = strategy.into_iter().fold(config.clone(), Config::strategy);
-    stride.into_iter().fold(config, Config::heads_k_stride)
+    config
+        .clone()
+        .strategy(strategy.or(config.strategy))
+        .heads_k_stride(stride.or(config.heads_k_stride))
 }
 
 impl<'a> Job<'a> {
@@ -58,24 +60,15 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// One entry for each row of the rank's tensors. Padding has no origin, but for a single
-    /// rank's keys.
+    /// One entry for each row of the rank's tensors. Padding has no origin.
     pub fn origins(&self, rank: usize, side: Side) -> Result<Vec<Option<Origin>>> {
-        // Only on a single rank can keys have offsets of their own.
-        let whole_keys = side == Side::Keys && self.shardings[0].ranks() == 1;
-        let key_rows = |problem: &Problem| problem.operands.k.shape[0];
-        let most_keys = self.problems.iter().map(key_rows).fold(0, usize::max);
+        let batch = if side == Side::Keys { self.batch.keys() } else { self.batch.clone() };
         let mut origins = Vec::new();
-        for (sequence, sharding) in self.shardings.iter().enumerate() {
-            let (held, rows) = if whole_keys {
-                (Vec::from_iter((0..key_rows(&self.problems[sequence])).map(Some)), most_keys)
-            } else {
-                let is_real = real_rows(sharding.documents());
-                let held = sharding.tokens_of(rank)?.into_iter().flatten();
-                (held.map(|row| is_real[row].then_some(row)).collect(), self.batch.rows_per_rank())
-            };
-            origins.extend(held.into_iter().map(|row| Some(Origin { sequence, row: row? })));
-            origins.resize((sequence + 1) * rows, None);
+        for (sequence, sharding) in batch.shardings().iter().enumerate() {
+            let is_real = real_rows(sharding.documents());
+            let held = sharding.tokens_of(rank)?.into_iter().flatten();
+            origins.extend(held.map(|row| is_real[row].then_some(Origin { sequence, row })));
+            origins.resize((sequence + 1) * batch.rows_per_rank(), None);
         }
         Ok(origins)
     }

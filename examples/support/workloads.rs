@@ -2,10 +2,14 @@
 
 #![allow(dead_code, reason = "each program that includes this module uses a part of it")]
 
+use std::num::NonZero;
 use std::path::Path;
 
 use anyhow::Context;
-use ringattn::{Config, DType, Documents};
+use rand::SeedableRng;
+use rand::seq::index;
+use rand_chacha::ChaCha8Rng;
+use ringattn::{Config, DType, Documents, MaskRange, RangeKind};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -29,6 +33,9 @@ pub struct Workload {
     pub head_dim: usize,
     pub head_dim_v: usize,
     pub causal: bool,
+    /// The size of the blocks, if it is causal from block to block.
+    pub block: Option<usize>,
+    pub sparse: Option<Sparse>,
     pub window_left: Option<usize>,
     pub softcap: Option<f32>,
     pub dropout: Option<f32>,
@@ -44,6 +51,33 @@ pub struct Workload {
     pub seqlens: Vec<usize>,
 }
 
+/// Each block of queries sees its own keys, and random earlier blocks of its document.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sparse {
+    /// In tokens.
+    pub block: NonZero<usize>,
+    /// In blocks, its own included.
+    pub seen: NonZero<usize>,
+}
+
+impl Sparse {
+    pub fn ranges(self, documents: &Documents) -> Vec<MaskRange> {
+        let (size, mut random) = (self.block.get(), ChaCha8Rng::seed_from_u64(0));
+        let mut ranges = Vec::new();
+        for offsets in documents.cu_seqlens().windows(2) {
+            let [start, end] = [offsets[0], offsets[1]].map(|offset| offset as usize);
+            let block = |index: usize| start + index * size..end.min(start + (index + 1) * size);
+            for own in 0..(end - start).div_ceil(size) {
+                let earlier = index::sample(&mut random, own, own.min(self.seen.get() - 1));
+                let range = |keys| MaskRange::new(block(own), block(keys), RangeKind::Full);
+                ranges.extend(earlier.into_iter().chain([own]).map(range));
+            }
+        }
+        ranges
+    }
+}
+
 fn one_rank() -> usize {
     1
 }
@@ -57,8 +91,16 @@ impl Workloads {
 }
 
 impl Workload {
-    /// A shared prompt comes first, as the parent of all the others.
     pub fn documents(&self) -> ringattn::Result<Documents> {
+        let documents = self.dense_documents()?;
+        match self.sparse {
+            Some(sparse) => documents.clone().with_ranges(sparse.ranges(&documents)),
+            None => Ok(documents),
+        }
+    }
+
+    /// A shared prompt comes first, as the parent of all the others.
+    fn dense_documents(&self) -> ringattn::Result<Documents> {
         let Some(prefix) = self.prefix else {
             return Documents::from_lengths(&self.seqlens);
         };
@@ -68,21 +110,13 @@ impl Workload {
     }
 
     pub fn config(&self) -> Config {
-        let mut config =
-            Config::new(self.heads, self.kv_heads, self.head_dim).v_dim(self.head_dim_v);
-        if self.causal {
-            config = config.causal();
-        }
-        if let Some(keys) = self.window_left {
-            config = config.window_left(keys);
-        }
-        if let Some(cap) = self.softcap {
-            config = config.softcap(cap);
-        }
-        if let Some(probability) = self.dropout {
-            config = config.dropout(probability);
-        }
-        config
+        let config = Config::new(self.heads, self.kv_heads, self.head_dim).v_dim(self.head_dim_v);
+        let config = if self.causal || self.block.is_some() {
+            config.block_causal(self.block)
+        } else {
+            config
+        };
+        config.window_left(self.window_left).softcap(self.softcap).dropout(self.dropout)
     }
 
     pub fn dtype(&self) -> DType {

@@ -94,9 +94,16 @@ pub(super) unsafe fn backward(
             results,
         };
         let launch = |launch: Launch<4, 1, 2>| {
-            let Some(kernels) = &leg.kernels else { return Ok(()) };
             let ([_, d_out, lse, delta], [d_k, d_v]) =
                 (launch.inputs.by_query, launch.results.by_key);
+            let Some(kernels) = &leg.kernels else {
+                // A team without queries may still hold keys, and others add to their gradients.
+                let mut gradients = [d_k, d_v].into_iter().filter(|tensor| !tensor.is_empty());
+                return gradients.try_for_each(|tensor| {
+                    // SAFETY: the walk hands out tensors that are this round's to write.
+                    unsafe { device_kernels.fill(stream, tensor.into(), tensor.rows, 0.0) }
+                });
+            };
             let chunk = |tensor: Raw| tensor.slice_heads(launch.heads.query.clone());
             let delta_from = (launch.block == 0 && !regroups).then(|| DeltaSource {
                 out: chunk(source.out),

@@ -21,7 +21,6 @@ pub(super) struct Planned {
     pub group: Group,
     config: Config,
     strategy: Strategy,
-    heads_k_stride: usize,
     cost: RankCost,
     rows: [usize; 2],
     pub fingerprint: u64,
@@ -57,8 +56,7 @@ impl Plan {
 
         let mut table = RunTable::default();
         let itineraries = schedule.itineraries(group.rank(), |rows| table.pick(rows))?;
-        let (strategy, heads_k_stride) = (schedule.strategy(), schedule.heads_k_stride());
-        let cost = schedule.cost(group.rank())?;
+        let (strategy, cost) = (schedule.strategy(), schedule.cost(group.rank())?);
         // Its bands are about as large as the device's tables, which come next.
         drop(schedule);
         let legs = itineraries.into_iter().map(|(itinerary, work)| {
@@ -87,7 +85,6 @@ impl Plan {
             group: group.clone(),
             config: config.clone(),
             strategy,
-            heads_k_stride,
             cost,
             rows: [batch.rows_per_rank(), batch.key_rows_per_rank()]
                 .map(|rows| rows * batch.shardings.len()),
@@ -110,9 +107,10 @@ impl Plan {
         self.0.strategy
     }
 
-    /// How many KV heads travel at once.
+    /// The most KV heads that this rank takes at once. That is the config's stride or the automatic
+    /// one, unless the rank has fewer heads, or exchanges nothing and so takes all that it has.
     pub fn heads_k_stride(&self) -> usize {
-        self.0.heads_k_stride
+        self.0.legs.iter().map(|leg| leg.itinerary.extents.chunk.kv).fold(0, usize::max)
     }
 
     /// The number of rows in this rank's q.

@@ -91,7 +91,8 @@ impl Documents {
         self.with_new_lengths()
     }
 
-    /// Gives k and v offsets of their own, and `rows` rows. For a single rank only.
+    /// Gives k and v offsets of their own, and `rows` rows, as in cross-attention. Several ranks
+    /// then have [a sharding for each side](crate::Sharding::keys).
     ///
     /// Masks align each document's last query with its last key.
     pub fn with_keys<I: Copy + TryInto<i128>>(
@@ -103,6 +104,13 @@ impl Documents {
         self.check_count("the number of documents in cu_seqlens_k", cu_seqlens_k.len() - 1)?;
         keys.pad("cu_seqlens_k", rows)?;
         self.keys = Some(keys);
+        self.with_new_lengths()
+    }
+
+    /// Gives k and v the rows that the queries of `other` have.
+    pub(crate) fn with_keys_of(mut self, other: &Self) -> Result<Self> {
+        self.check_count("the number of documents of the keys", other.count())?;
+        self.keys = Some(other.queries.clone());
         self.with_new_lengths()
     }
 
@@ -231,6 +239,26 @@ impl Documents {
 
     pub(crate) fn has_separate_keys(&self) -> bool {
         self.keys.is_some()
+    }
+
+    /// The keys, as documents of their own.
+    pub(crate) fn of_keys(&self) -> Self {
+        Self::plain(self.key_packing().clone())
+    }
+
+    /// Whether its keys lie as the queries of `other` do.
+    pub(crate) fn has_keys_at(&self, other: &Self) -> bool {
+        *self.key_packing() == other.queries
+    }
+
+    /// Whether the two differ in their masks and parents at most.
+    pub(crate) fn has_rows_of(&self, other: &Self) -> bool {
+        (&self.queries, &self.keys) == (&other.queries, &other.keys)
+    }
+
+    /// The document that has this token among its queries.
+    pub(crate) fn document_of_query(&self, token: u32) -> usize {
+        self.queries.offsets.partition_point(|&offset| offset <= token) - 1
     }
 
     fn key_packing(&self) -> &Packing {

@@ -59,10 +59,9 @@ impl RowBytes {
 pub(crate) struct Extents {
     /// Rows of the rank's own tensors in this part, padding included.
     pub local_rows: usize,
-    /// The rank's own tokens.
-    pub own: usize,
-    /// The team's queries or keys, whichever are more.
-    pub held: usize,
+    /// By side, the rank's own tokens and the team's.
+    pub own: [usize; 2],
+    pub held: [usize; 2],
     pub members: usize,
     /// Whether members outnumber KV heads. Their shares of dK and dV then travel in f32: each is a
     /// sum over few query heads, and rounding it would add error where the shares cancel.
@@ -86,6 +85,11 @@ pub(crate) struct Extents {
 impl Extents {
     pub fn exchanges(&self) -> bool {
         self.regroups || self.shares_keys()
+    }
+
+    /// By side, the tokens of the team's other members.
+    pub fn guests(&self) -> [usize; 2] {
+        [self.held[0] - self.own[0], self.held[1] - self.own[1]]
     }
 
     /// Whether dK and dV are summed in f32 before they are final.
@@ -147,18 +151,18 @@ impl Buffers {
         let backward = pass == Pass::Backward;
 
         let block_rows = match extents.gathers {
-            true => when(received.rows > 0, held + received.rows),
+            true => when(received.rows > 0, held[1] + received.rows),
             false => received.largest,
         };
-        let home_rows = held + extents.gaps + when(extents.gathers, received.rows);
+        let home_rows = held[1] + extents.gaps + when(extents.gathers, received.rows);
         // A ring's block is received, and its gradient sent, in place.
         let (staged_keys, key_messages) = match extents.gathers {
             true => (sent.rows + received.rows, 2 * (sent.peers + received.peers)),
             false => (sent.largest, 2),
         };
         let regrouped = |heads| row.inputs(pass, heads).max(row.results(pass, heads));
-        let team_bytes = own * regrouped(extents.team_chunk.minus(chunk))
-            + when(members > 1, (held - own) * regrouped(chunk));
+        let team_bytes = regrouped(extents.team_chunk.minus(chunk).of_rows(own))
+            + regrouped(chunk.of_rows(extents.guests()));
         let all_keys = HeadCount { query: 0, kv: config.kv_heads };
 
         let mut bytes = 0;
@@ -173,12 +177,12 @@ impl Buffers {
             inputs: slots(
                 by_chunk,
                 TENSORS,
-                when(extents.regroups, held * row.inputs(pass, chunk)),
+                when(extents.regroups, row.inputs(pass, chunk.of_rows(held))),
             ),
             results: slots(
                 by_chunk,
                 TENSORS,
-                when(extents.regroups, held * row.results(pass, chunk)),
+                when(extents.regroups, row.results(pass, chunk.of_rows(held))),
             ),
             blocks: slots(by_round, 2, block_rows * row.keys(chunk)),
             partials: slots(2, 2, when(backward && !extents.gathers, block_rows * row.keys(chunk))),
@@ -190,7 +194,7 @@ impl Buffers {
             shared_sums: slots(
                 1,
                 2,
-                when(backward && extents.shares_kv_heads, own * wide_row.keys(all_keys)),
+                when(backward && extents.shares_kv_heads, own[1] * wide_row.keys(all_keys)),
             ),
             statistics: slots(
                 1,

@@ -86,8 +86,9 @@ fn score(batch: &Batch, config: &Config, costs: impl Iterator<Item = RankCost>) 
         return (bytes.saturating_sub(budget as u64), time);
     }
     let heads = HeadCount { query: config.heads, kv: config.kv_heads };
-    let rows = batch.rows_per_rank() * batch.sequences_at_once();
-    let tensors = rows * RowBytes::new(config, DType::Bf16, false).inputs(Pass::Backward, heads);
+    let heads = heads.of_rows([batch.rows_per_rank(), batch.key_rows_per_rank()]);
+    let tensors = batch.sequences_at_once()
+        * RowBytes::new(config, DType::Bf16, false).inputs(Pass::Backward, heads);
     (0, time * (MEMORY_IS_WORTH_ONE_IN * tensors as u128 + u128::from(bytes)))
 }
 

@@ -52,13 +52,12 @@ pub(super) struct Share {
 impl RankCost {
     pub(super) fn new(extents: &Extents, share: &Share, config: &Config) -> Self {
         let row = RowBytes::new(config, DType::Bf16, extents.shares_kv_heads);
-        let guests = if extents.members > 1 { extents.held - extents.own } else { 0 };
+        let (mine, others) =
+            (share.heads.of_rows(extents.guests()), share.other_heads.of_rows(extents.own));
         // What arrives and what leaves within the team.
         let [forward, backward] = [Pass::Forward, Pass::Backward].map(|pass| {
-            let (mine, others) = (share.heads, share.other_heads);
-            let received =
-                guests * row.inputs(pass, mine) + extents.own * row.results(pass, others);
-            let sent = guests * row.results(pass, mine) + extents.own * row.inputs(pass, others);
+            let received = row.inputs(pass, mine) + row.results(pass, others);
+            let sent = row.results(pass, mine) + row.inputs(pass, others);
             [received, sent]
         });
         let [received, sent] =
@@ -108,7 +107,7 @@ fn modelled_time(
     let (near, far) = (u128::from(cluster.node_gb_per_s), u128::from(cluster.network_gb_per_s));
     let [chunks, stages] = [extents.chunks, share.stages].map(|count| count as u128);
     let dims = (config.qk_dim + config.v_dim) as u128;
-    let rows = (extents.held * share.heads.query) as u128;
+    let rows = (extents.held[0] * share.heads.query) as u128;
 
     let operations =
         u128::from(share.pairs) * share.heads.query as u128 * dims * OPERATIONS_PER_PAIR_AND_DIM;

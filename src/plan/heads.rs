@@ -65,6 +65,11 @@ pub(crate) struct HeadCount {
 }
 
 impl HeadCount {
+    /// The heads of this many queries and keys together.
+    pub fn of_rows(self, [queries, keys]: [usize; 2]) -> Self {
+        Self { query: self.query * queries, kv: self.kv * keys }
+    }
+
     pub fn minus(self, other: Self) -> Self {
         Self { query: self.query - other.query, kv: self.kv - other.kv }
     }

@@ -5,10 +5,9 @@ use std::ops::Range;
 use super::Schedule;
 use super::buffers::Extents;
 use super::heads::Heads;
-use super::part::{Placed, Queries, Side};
+use super::part::{Placed, Queries, SIDES, Side};
 use super::seat::Seat;
 use super::span::{KeyBlock, Token};
-use super::teams::Team;
 use crate::Result;
 use crate::rows::Rows;
 
@@ -107,15 +106,15 @@ struct Places {
 
 impl Places {
     fn new(seat: Seat<'_>) -> Self {
-        let (Team { held: queries, needed, .. }, extents) = (seat.team(), seat.extents());
-        let keys = seat.part.keys_beside(queries);
-        let guests = if extents.gathers { needed.runs() } else { &[] };
+        let (team, extents) = (seat.team(), seat.extents());
+        let keys = team.held(Side::Key);
+        let guests = if extents.gathers { team.needed.runs() } else { &[] };
         let home = Rows::union([keys.runs(), guests].concat());
         // Rows that are copied anyway leave their padding behind.
-        let held = match extents.regroups {
-            true => [queries, keys].map(tight),
-            false => seat.part.real[seat.rank].clone(),
-        };
+        let held = SIDES.map(|side| match extents.regroups {
+            true => tight(team.held(side)),
+            false => seat.part.holdings(side)[seat.rank].rows.clone(),
+        });
         let home_rows = if home.len() == keys.len() { held[1].clone() } else { tight(&home) };
         Self { extents, held, home, home_rows }
     }
@@ -144,12 +143,13 @@ struct Guide<'a> {
 
 impl<'a> Guide<'a> {
     fn new(seat: Seat<'a>, places: &'a Places) -> Self {
-        let (part, queries) = (seat.part, &seat.team().held);
+        let placed =
+            |side| Placed { tokens: seat.team().held(side), rows: &places.held[side as usize] };
         Self {
             seat,
             extents: places.extents,
-            queries: part.queries(Placed { tokens: queries, rows: &places.held[0] }),
-            keys: Placed { tokens: part.keys_beside(queries), rows: &places.held[1] },
+            queries: seat.part.queries(placed(Side::Query)),
+            keys: placed(Side::Key),
             home: Placed { tokens: &places.home, rows: &places.home_rows },
             blocks: Vec::new(),
         }
@@ -164,11 +164,11 @@ impl<'a> Guide<'a> {
 
         let (queries, keys) = (self.queries.placed, self.keys);
         let members = (rank - rank % teams.members..).zip(&choice.heads).map(|(rank, heads)| {
-            let owned = &part.owned[rank];
-            let rows = [queries.tokens.locate(owned), keys.tokens.locate(part.keys_beside(owned))];
+            let rows = SIDES
+                .map(|side| self.seat.team().held(side).locate(&part.holdings(side)[rank].tokens));
             Member { rank, heads: heads.clone(), rows: rows.each_ref().map(&mut *keep) }
         });
-        let real = part.real[rank].each_ref();
+        let real = SIDES.map(|side| &part.holdings(side)[rank].rows);
         let padding = |side: usize| Rows::from(0..part.covered[side].len()).difference(real[side]);
         let itinerary = Itinerary {
             extents,
@@ -190,10 +190,10 @@ impl<'a> Guide<'a> {
     /// The next stage, which takes keys from the teams `steps` behind and gives to those as far ahead.
     fn stage<R>(&mut self, steps: &[usize], keep: &mut impl FnMut(&Rows) -> R) -> Stage<R> {
         let Seat { part, teams, rank, .. } = self.seat;
-        let ranks = part.owned.len();
+        let ranks = teams.teams.len() * teams.members;
         let arriving = Vec::from_iter(steps.iter().map(|step| {
             let source = (rank + ranks - step * teams.members) % ranks;
-            (source, self.seat.team().needed.intersection(&teams.of_rank(source).held))
+            (source, self.seat.team().needed.intersection(teams.of_rank(source).held(Side::Key)))
         }));
         let leaving = steps.iter().map(|step| {
             let target = (rank + step * teams.members) % ranks;

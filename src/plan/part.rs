@@ -16,6 +16,8 @@ pub(crate) enum Side {
     Key = 1,
 }
 
+pub(crate) const SIDES: [Side; 2] = [Side::Query, Side::Key];
+
 /// A whole packed batch, or one sequence of a sequential one.
 ///
 /// Tokens are numbered through the whole batch, padding left out, so that dropout does not depend
@@ -24,18 +26,40 @@ pub(crate) enum Side {
 pub(crate) struct Part {
     /// By side, the rows of each rank's tensors that belong to the part.
     pub covered: [Range<usize>; 2],
-    /// By rank and side, those of them, counted from the first, that are not padding.
-    pub real: Vec<[Rows; 2]>,
     /// With queries as rows.
     bands: Bands,
     /// The queries by sample, and the keys by document.
     partitions: [Partition; 2],
-    /// Each rank's queries.
-    pub owned: Vec<Rows>,
-    /// A single rank's keys. Several ranks hold the keys of their queries.
-    sole_keys: Option<Rows>,
+    /// For each rank. Keys are left out where they are the same as the queries.
+    queries: Vec<Holding>,
+    keys: Option<Vec<Holding>>,
     /// By side, each document's first token and its position. Empty unless an option needs them.
     origins: [Vec<(u32, i32)>; 2],
+}
+
+/// One rank's queries or keys.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Holding {
+    pub tokens: Rows,
+    /// Where they lie among the rows of its tensors that the part covers. The rest are padding.
+    pub rows: Rows,
+}
+
+impl Holding {
+    /// Each rank's, of sequences that are stacked, and whose tokens count from `first_token`.
+    fn of_ranks(shardings: &[Sharding], mut first_token: usize) -> Vec<Self> {
+        let mut holdings = vec![Self::default(); shardings[0].ranks()];
+        for (index, sharding) in shardings.iter().enumerate() {
+            for (holding, runs) in holdings.iter_mut().zip(sharding.all_real_runs()) {
+                for run in runs {
+                    holding.tokens.push(moved(run.tokens, first_token));
+                    holding.rows.push(moved(run.local_rows, index * sharding.rows_per_rank()));
+                }
+            }
+            first_token += sharding.documents().tokens();
+        }
+        holdings
+    }
 }
 
 /// Some tokens, and the rows at which a tensor keeps them. Its other rows are padding.
@@ -72,44 +96,35 @@ impl Part {
         covered: [Range<usize>; 2],
         offsets: &mut [usize; 2],
     ) -> Self {
-        let (ranks, first_key) = (shardings[0].ranks(), offsets[1]);
-        let strides = covered.each_ref().map(|rows| rows.len() / shardings.len());
         let (mut bands, mut origins) = (Vec::new(), [Vec::new(), Vec::new()]);
-        let (mut owned, mut real) =
-            (vec![Rows::default(); ranks], vec![<[Rows; 2]>::default(); ranks]);
-        let mut partitions = <[Partition; 2]>::default();
-        for (index, sharding) in shardings.iter().enumerate() {
-            let documents = sharding.documents();
+        let (mut partitions, first_tokens) = (<[Partition; 2]>::default(), *offsets);
+        for documents in shardings.iter().map(Sharding::documents) {
             config.mask.bands(documents, *offsets, &mut bands);
             push_pieces(documents, *offsets, &mut partitions);
             if config.alibi_slopes.is_some() || config.dropout > 0.0 {
                 push_origins(documents, *offsets, &mut origins);
             }
-            for (rank, runs) in sharding.all_real_runs().enumerate() {
-                for run in runs {
-                    owned[rank].push(moved(run.tokens, offsets[0]));
-                    real[rank][0].push(moved(run.local_rows.clone(), index * strides[0]));
-                    if ranks > 1 {
-                        real[rank][1].push(moved(run.local_rows, index * strides[1]));
-                    }
-                }
-            }
-            for run in documents.real_key_rows().runs().iter().filter(|_| ranks == 1) {
-                real[0][1].push(moved(run.clone(), index * strides[1]));
-            }
             *offsets = [offsets[0] + documents.tokens(), offsets[1] + documents.key_tokens()];
         }
-        let mut sole_keys = (ranks == 1).then(|| (first_key..offsets[1]).into());
-        if owned[0].is_empty() {
-            // No kernel runs without queries, so keys get their zero gradients as padding does.
-            (sole_keys, real[0]) = Default::default();
-        }
-        Self { covered, real, bands: Bands::new(bands), partitions, owned, sole_keys, origins }
+        let crosses = shardings.iter().any(|sharding| sharding.documents().has_separate_keys());
+        let keys = (crosses || first_tokens[0] != first_tokens[1]).then(|| {
+            Holding::of_ranks(
+                &Vec::from_iter(shardings.iter().map(Sharding::keys)),
+                first_tokens[1],
+            )
+        });
+        let queries = Holding::of_ranks(shardings, first_tokens[0]);
+        Self { covered, bands: Bands::new(bands), partitions, queries, keys, origins }
     }
 
-    /// The keys that are held together with `queries`.
-    pub fn keys_beside<'a>(&'a self, queries: &'a Rows) -> &'a Rows {
-        self.sole_keys.as_ref().unwrap_or(queries)
+    /// What each rank holds of one side.
+    pub fn holdings(&self, side: Side) -> &[Holding] {
+        self.keys.as_ref().filter(|_| side == Side::Key).unwrap_or(&self.queries)
+    }
+
+    /// Whether a rank's keys may be other tokens than its queries.
+    pub fn has_separate_keys(&self) -> bool {
+        self.keys.is_some()
     }
 
     /// The keys that any of `queries` sees.

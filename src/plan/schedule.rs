@@ -49,7 +49,8 @@ impl Schedule {
         self.choice.strategy
     }
 
-    /// How many KV heads travel at once.
+    /// The most KV heads that may travel at once, as it was chosen or asked for. See
+    /// [`Plan::heads_k_stride`](crate::Plan::heads_k_stride) for what a rank makes of it.
     pub fn heads_k_stride(&self) -> usize {
         self.choice.stride
     }

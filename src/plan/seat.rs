@@ -4,7 +4,7 @@ use super::buffers::Extents;
 use super::choice::Choice;
 use super::cost::{RankCost, Share};
 use super::heads::Heads;
-use super::part::Part;
+use super::part::{Part, SIDES, Side};
 use super::teams::{Team, Teams};
 use crate::{Config, Strategy};
 
@@ -43,11 +43,12 @@ impl<'a> Seat<'a> {
 
     pub fn extents(self) -> Extents {
         let Self { part, teams, choice, rank, .. } = self;
-        let (team, regroups, keys) = (self.team(), teams.members > 1, &part.real[rank][1]);
+        let (team, regroups) = (self.team(), teams.members > 1);
+        let keys = &part.holdings(Side::Key)[rank].rows;
         let extents = Extents {
             local_rows: part.covered[0].len(),
-            own: part.owned[rank].len(),
-            held: team.held.len().max(part.keys_beside(&team.held).len()),
+            own: SIDES.map(|side| part.holdings(side)[rank].tokens.len()),
+            held: SIDES.map(|side| team.held(side).len()),
             members: teams.members,
             shares_kv_heads: teams.members > self.config.kv_heads,
             regroups,

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::part::Part;
+use super::part::{Part, Side};
 use crate::rows::Rows;
 
 /// A count of key rows that cross to or from other teams.
@@ -30,13 +30,21 @@ impl Flow {
 
 #[derive(Debug)]
 pub(crate) struct Team {
-    /// The queries of all members.
-    pub held: Rows,
-    /// The keys that they see, the team's own included.
+    /// Those of all members. Keys are left out where they are the same as the queries.
+    queries: Rows,
+    keys: Option<Rows>,
+    /// The keys that its queries see, the team's own included.
     pub needed: Rows,
     pub pairs: u64,
     pub received: Flow,
     pub sent: Flow,
+}
+
+impl Team {
+    /// The tokens of all members.
+    pub fn held(&self, side: Side) -> &Rows {
+        self.keys.as_ref().filter(|_| side == Side::Key).unwrap_or(&self.queries)
+    }
 }
 
 #[derive(Debug)]
@@ -50,11 +58,16 @@ pub(crate) struct Teams {
 
 impl Teams {
     pub fn new(part: &Part, members: usize, ranks_per_node: usize) -> Self {
-        let mut teams = Vec::from_iter(part.owned.chunks(members).map(|owned| {
-            let held =
-                Rows::union(owned.iter().flat_map(|rows| rows.runs().iter().cloned()).collect());
-            let (needed, pairs) = (part.needed_by(&held), part.pairs(&held));
-            Team { held, needed, pairs, received: Flow::default(), sent: Flow::default() }
+        let ranks = part.holdings(Side::Query).len();
+        let mut teams = Vec::from_iter((0..ranks).step_by(members).map(|first| {
+            let pooled = |side| {
+                let holdings = part.holdings(side)[first..first + members].iter();
+                Rows::union(holdings.flat_map(|held| held.tokens.runs().iter().cloned()).collect())
+            };
+            let (queries, keys) =
+                (pooled(Side::Query), part.has_separate_keys().then(|| pooled(Side::Key)));
+            let (needed, pairs) = (part.needed_by(&queries), part.pairs(&queries));
+            Team { queries, keys, needed, pairs, received: Flow::default(), sent: Flow::default() }
         }));
         let (count, holders) = (teams.len(), holders(&teams));
         let node = |team: usize| team * members / ranks_per_node;
@@ -86,12 +99,11 @@ impl Teams {
     }
 }
 
-/// All runs of tokens in ascending order, each with the team that holds it.
+/// All runs of keys in ascending order, each with the team that holds it.
 fn holders(teams: &[Team]) -> Vec<(Range<u32>, usize)> {
-    let runs = teams
-        .iter()
-        .enumerate()
-        .flat_map(|(index, team)| team.held.runs().iter().map(move |run| (run.clone(), index)));
+    let runs = teams.iter().enumerate().flat_map(|(index, team)| {
+        team.held(Side::Key).runs().iter().map(move |run| (run.clone(), index))
+    });
     let mut runs = Vec::from_iter(runs);
     runs.sort_by_key(|(run, _)| run.start);
     runs

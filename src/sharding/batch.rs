@@ -29,7 +29,9 @@ impl Batch {
         let documents = shardings.iter().map(Sharding::documents);
         let longest = documents.map(|documents| documents.rows().max(documents.key_rows())).max();
         limits::check("rows", shardings.len().saturating_mul(longest.unwrap_or(0)), MAX_TOKENS)?;
-        let rows_per_rank = shardings.iter().map(Sharding::rows_per_rank).fold(0, usize::max);
+        let rows_per_rank = [0, 1].map(|side| {
+            shardings.iter().map(|sharding| sharding.rows_per_rank[side]).fold(0, usize::max)
+        });
         let padded =
             shardings.iter().map(|sharding| Sharding { rows_per_rank, ..sharding.clone() });
         Ok(Self { shardings: padded.collect(), sequential: false })
@@ -42,7 +44,12 @@ impl Batch {
 
     /// The rows that each sequence takes in a rank's tensors: the most that any of them needs.
     pub fn rows_per_rank(&self) -> usize {
-        self.shardings[0].rows_per_rank
+        self.shardings[0].rows_per_rank()
+    }
+
+    /// The batch of its sequences' [keys](Sharding::keys), to [`shard`](Self::shard) k and v with.
+    pub fn keys(&self) -> Self {
+        Self { shardings: self.shardings.iter().map(Sharding::keys).collect(), ..*self }
     }
 
     /// The sequences' shardings, each padded to the batch's [`rows_per_rank`](Self::rows_per_rank).
@@ -87,10 +94,7 @@ impl Batch {
     }
 
     pub(crate) fn key_rows_per_rank(&self) -> usize {
-        if self.ranks() > 1 {
-            return self.rows_per_rank();
-        }
-        self.shardings.iter().map(|sharding| sharding.documents().key_rows()).max().unwrap_or(0)
+        self.shardings[0].rows_per_rank[1]
     }
 
     pub(crate) fn sequences_at_once(&self) -> usize {

@@ -4,6 +4,7 @@
 mod balanced;
 mod batch;
 pub(crate) mod costs;
+mod keys;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,12 +23,19 @@ use crate::{Config, Documents, Error, Result};
 ///
 /// [Padding between documents](Documents::with_seqused) is dealt out with the rows around it, except
 /// by [`balanced`](Self::balanced) on several ranks, which leaves it out.
+///
+/// Keys with [offsets of their own](Documents::with_keys) have [a sharding of their own](Self::keys).
+/// [`contiguous`](Self::contiguous) and [`zigzag`](Self::zigzag) cut them as they cut the queries.
+/// The others give each rank an equal share, of its own queries' documents where they can.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Sharding {
     documents: Documents,
     /// Each rank's rows of the documents, with the padding that lies between them.
     held: Arc<[Rows]>,
-    rows_per_rank: usize,
+    /// The same for keys, if they have offsets of their own.
+    held_keys: Option<Arc<[Rows]>>,
+    /// Of q, and of k and v.
+    rows_per_rank: [usize; 2],
 }
 
 /// Consecutive rows of one rank, none of which is padding.
@@ -43,7 +51,7 @@ impl Sharding {
     /// Evens out the attention cost of all of a model's kinds of layer, and keeps documents whole
     /// where it can, so that little has to travel. The one to use unless you have a reason not to.
     pub fn balanced(documents: &Documents, layers: &[&Config], ranks: usize) -> Result<Self> {
-        check_ranks(documents, ranks)?;
+        check_rank_count("ranks", ranks)?;
         if layers.is_empty() {
             return Err(Error::invalid("the list of layers", "empty", "at least one config"));
         }
@@ -52,24 +60,22 @@ impl Sharding {
             return Ok(Self::whole(documents));
         }
         let owned = balanced::assign(documents, layers, ranks);
-        Ok(Self::new(
-            documents,
-            owned.iter().map(|tokens| documents.real_rows().at(tokens)).collect(),
-        ))
+        let held = owned.iter().map(|tokens| documents.real_rows().at(tokens));
+        Self::new(documents, held.collect()).with_keys_by(Self::keys_near_queries)
     }
 
     /// Rank 0 holds the first rows, rank 1 the next, and so on.
     pub fn contiguous(documents: &Documents, ranks: usize) -> Result<Self> {
-        check_ranks(documents, ranks)?;
+        check_rank_count("ranks", ranks)?;
         let (share, end) = (documents.rows().div_ceil(ranks), documents.last_offset());
         let held = (0..ranks).map(|rank| (rank * share..end.min((rank + 1) * share)).into());
-        Ok(Self::new(documents, held.collect()))
+        Self::new(documents, held.collect()).with_keys_by(|_, keys| Self::contiguous(keys, ranks))
     }
 
     /// The sequence is cut into `2 × ranks` pieces, and rank `r` holds the `r`th from each end.
     /// That balances one long causal document.
     pub fn zigzag(documents: &Documents, ranks: usize) -> Result<Self> {
-        check_ranks(documents, ranks)?;
+        check_rank_count("ranks", ranks)?;
         let rows = documents.last_offset();
         // Cutting by what the first `rank` ranks hold together keeps shares within one row.
         let cuts = |rank: usize| {
@@ -80,13 +86,13 @@ impl Sharding {
             let (outer, inner) = (cuts(rank), cuts(rank + 1));
             Rows::from_iter([outer.0..inner.0, inner.1..outer.1])
         });
-        Ok(Self::new(documents, held.collect()))
+        Self::new(documents, held.collect()).with_keys_by(|_, keys| Self::zigzag(keys, ranks))
     }
 
     /// The sharding that your collator made: `owners[row]` is the rank that holds that row. The
     /// list ends at the last offset.
     pub fn from_owners(documents: &Documents, owners: &[usize], ranks: usize) -> Result<Self> {
-        check_ranks(documents, ranks)?;
+        check_rank_count("ranks", ranks)?;
         if owners.len() != documents.last_offset() {
             let expected = format!(
                 "{}, the number of tokens and of padding rows between them",
@@ -99,18 +105,33 @@ impl Sharding {
             let wrong = || Error::entry("owners", row, owner as i128, format!("below {ranks}"));
             held.get_mut(owner).ok_or_else(wrong)?.push(row as u32..row as u32 + 1);
         }
-        Ok(Self::new(documents, held))
+        Self::new(documents, held).with_keys_by(Self::keys_near_queries)
+    }
+
+    /// The same sharding for documents that differ only in their masks, as those of two layers may.
+    pub fn for_documents(&self, documents: &Documents) -> Result<Self> {
+        if !documents.has_rows_of(&self.documents) {
+            let expected = "at the offsets of the sharding's, with the same padding";
+            return Err(Error::invalid("the list of documents", "of other rows", expected));
+        }
+        Ok(Self { documents: documents.clone(), ..self.clone() })
     }
 
     /// Everything on one rank.
     pub(crate) fn whole(documents: &Documents) -> Self {
-        Self::new(documents, vec![(0..documents.last_offset()).into()])
+        let all_keys = || [(0..documents.last_key_offset()).into()].into();
+        Self {
+            held_keys: documents.has_separate_keys().then(all_keys),
+            rows_per_rank: [documents.rows(), documents.key_rows()],
+            ..Self::new(documents, vec![(0..documents.last_offset()).into()])
+        }
     }
 
+    /// With the keys beside their queries.
     fn new(documents: &Documents, held: Vec<Rows>) -> Self {
         let even_share = documents.rows().div_ceil(held.len());
-        let rows_per_rank = held.iter().map(Rows::len).fold(even_share, usize::max);
-        Self { documents: documents.clone(), held: held.into(), rows_per_rank }
+        let rows_per_rank = [held.iter().map(Rows::len).fold(even_share, usize::max); 2];
+        Self { documents: documents.clone(), held: held.into(), held_keys: None, rows_per_rank }
     }
 
     /// The documents that were sharded.
@@ -125,7 +146,7 @@ impl Sharding {
 
     /// The number of rows in each rank's tensors, padding included.
     pub fn rows_per_rank(&self) -> usize {
-        self.rows_per_rank
+        self.rows_per_rank[0]
     }
 
     /// The rows of the documents that `rank` holds, in ascending runs. The padding that it keeps
@@ -140,12 +161,12 @@ impl Sharding {
     /// `values` holds the same number of elements, often one, for each row of the documents.
     pub fn shard<T: Clone>(&self, rank: usize, values: &[T], pad: T) -> Result<Vec<T>> {
         let width = row_width("the length of values", values.len(), self.documents.rows())?;
-        let mut shard = Vec::with_capacity(self.rows_per_rank * width);
+        let mut shard = Vec::with_capacity(self.rows_per_rank() * width);
         for run in self.real_runs(self.held_by(rank)?) {
             shard.resize(run.local_rows.start as usize * width, pad.clone());
             shard.extend_from_slice(&values[elements(run.rows, width)]);
         }
-        shard.resize(self.rows_per_rank * width, pad);
+        shard.resize(self.rows_per_rank() * width, pad);
         Ok(shard)
     }
 
@@ -155,7 +176,7 @@ impl Sharding {
             return Err(Error::invalid("the number of shards", shards.len(), self.ranks()));
         }
         let length = shards[0].as_ref().len();
-        let width = row_width("the length of a shard", length, self.rows_per_rank)?;
+        let width = row_width("the length of a shard", length, self.rows_per_rank())?;
         let mut values = vec![pad; self.documents.rows() * width];
         for (shard, held) in shards.iter().map(AsRef::as_ref).zip(self.held.iter()) {
             if shard.len() != length {
@@ -198,15 +219,6 @@ impl Sharding {
 
 fn elements(rows: Range<u32>, width: usize) -> Range<usize> {
     rows.start as usize * width..rows.end as usize * width
-}
-
-fn check_ranks(documents: &Documents, ranks: usize) -> Result<()> {
-    check_rank_count("ranks", ranks)?;
-    if ranks > 1 && documents.has_separate_keys() {
-        let what = format!("separate key offsets (cu_seqlens_k) on {ranks} ranks; use one rank");
-        return Err(Error::Unsupported(what));
-    }
-    Ok(())
 }
 
 pub(crate) fn row_width(name: &'static str, length: usize, rows: usize) -> Result<usize> {

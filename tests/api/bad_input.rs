@@ -34,8 +34,7 @@ fn bad_document_options_are_named() {
         &["prefix lengths[0] is 3"],
     );
     let crossed = two().with_keys(&[0, 4, 9], 9).unwrap();
-    refused(crossed.clone().with_parents(&[-1, 0]), &["shared prefixes"]);
-    assert!(matches!(refused(Sharding::zigzag(&crossed, 3), &["3 ranks"]), Error::Unsupported(_)));
+    refused(crossed.with_parents(&[-1, 0]), &["shared prefixes"]);
 }
 
 #[test]

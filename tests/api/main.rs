@@ -4,6 +4,7 @@ mod arbitrary;
 mod bad_input;
 mod fixture;
 mod limits;
+mod masks;
 mod origins;
 mod planning;
 mod sharding;

@@ -5,7 +5,8 @@ use std::cell::Cell;
 
 use ringattn::limits::MAX_TOKENS;
 use ringattn::{
-    Attention, Communicator, Config, Documents, Error, Schedule, Sharding, Solo, Strategy, Threads,
+    Attention, Communicator, Config, Documents, Error, MaskRange, RangeKind, Schedule, Sharding,
+    Solo, Strategy, Threads,
 };
 
 use crate::fixture::devices;
@@ -120,6 +121,40 @@ fn completions_scattered_past_the_limit_are_refused_before_they_are_listed() {
         let refused = peak_bytes(|| attention.plan(&documents, &Config::new(1, 1, 64).causal()));
         let limit = ringattn::limits::MAX_MEETINGS;
         assert!(matches!(refused, Err(Error::Limit { limit: stated, .. }) if stated == limit));
+        assert!(BYTES.get().1 < 16 << 20, "{} bytes", BYTES.get().1);
+    }
+}
+
+/// Each block of 64 queries sees 8 blocks of keys all over the document, and its first key.
+fn sparse(blocks: usize) -> Result<Documents, Error> {
+    let (tokens, block) = (64 * blocks, |index: usize| 64 * index..64 * (index + 1));
+    let seen = (0..8 * blocks).map(|at| (block(at / 8), block(at * 7919 % blocks)));
+    let ranges = seen.chain([(0..tokens, 0..1)]);
+    Documents::from_lengths(&[tokens])?
+        .with_ranges(ranges.map(|(queries, keys)| MaskRange::new(queries, keys, RangeKind::Full)))
+}
+
+#[test]
+fn a_sparse_mask_takes_memory_in_proportion_to_its_ranges() {
+    for open in devices() {
+        let (attention, config) = (Attention::new(open(), Solo).unwrap(), Config::new(4, 1, 64));
+        let [small, large] = [512, 4096]
+            .map(|blocks| peak_bytes(|| attention.plan(&sparse(blocks)?, &config)).unwrap());
+        assert!(large <= 10 * small, "{small} and {large} bytes");
+    }
+}
+
+#[test]
+#[cfg(feature = "emulator")]
+fn tall_ranges_past_the_limit_are_refused_before_they_are_listed() {
+    let tokens = 1 << 20;
+    let columns =
+        (0..2000).map(|key| MaskRange::new(0..tokens, 2 * key..2 * key + 1, RangeKind::Full));
+    let documents = Documents::from_lengths(&[tokens]).unwrap().with_ranges(columns).unwrap();
+    for open in &devices()[1..] {
+        let attention = Attention::new(open(), Solo).unwrap();
+        let refused = peak_bytes(|| attention.plan(&documents, &Config::new(1, 1, 64)));
+        assert!(matches!(refused, Err(Error::Limit { limit: ringattn::limits::MAX_MEETINGS, .. })));
         assert!(BYTES.get().1 < 16 << 20, "{} bytes", BYTES.get().1);
     }
 }

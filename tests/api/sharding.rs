@@ -74,6 +74,38 @@ fn random_packs_are_even_under_any_mix_of_layers() {
 }
 
 #[test]
+fn named_and_sparse_masks_are_even() -> Result<()> {
+    let causal = Config::new(32, 8, 128).causal();
+    let long = Documents::from_lengths(&[32_768])?;
+    // All the work lies in a few rows, which no sharding that is blind to it spreads.
+    let lopsided =
+        [1000..3000, 20_000..20_500].map(|rows| MaskRange::new(rows, 0..32_768, RangeKind::Full));
+    let mut cases = vec![
+        (Documents::clean_and_noised(&[12_000, 4000, 384])?, causal.clone().block_causal(32)),
+        (long.clone().with_bidirectional([100..9000, 12_000..12_256])?, causal.clone()),
+        (long.clone(), causal.sliding_window(512).global_tokens(64)),
+        (long.with_ranges(lopsided)?, Config::new(32, 8, 128)),
+    ];
+    for workload in workloads::Workloads::read("benches/masks.json").unwrap().parallel {
+        cases.push((workload.documents()?, workload.config()));
+    }
+    for (documents, config) in cases {
+        let (imbalance, _) = balanced(&documents, &[&config], 8);
+        assert!(imbalance <= 1.02, "{imbalance} under {:?}", config.mask);
+    }
+    Ok(())
+}
+
+#[test]
+fn keys_of_their_own_stay_beside_their_queries() -> Result<()> {
+    let keys = Documents::from_lengths(&[500, 77, 77, 500, 77, 500, 500, 77])?;
+    let documents = Documents::from_lengths(&[30, 90, 90, 30, 90, 30, 30, 90])?;
+    let documents = documents.with_keys(keys.cu_seqlens(), keys.rows())?;
+    assert_eq!(balanced(&documents, &[&Config::new(8, 8, 64)], 4), (1.0, 0.0));
+    Ok(())
+}
+
+#[test]
 fn documents_stay_whole_where_that_is_even() {
     let config = Config::new(32, 8, 128).causal();
     let lengths: [&[usize]; 4] = [

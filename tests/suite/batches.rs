@@ -77,7 +77,9 @@ fn rows_with_keys_of_their_own(backend: Backend) -> Result<()> {
         row(&[25], 0)?,
         row(&[3], 0)?.with_keys(&[0, 9], 0)?,
     ];
-    check_batch(backend, &rows, [SOLO])
+    let setups = Setup::each_strategy(4).zip(PLACEMENTS);
+    let setups = setups.map(|(setup, placement)| Setup { placement, ..setup });
+    check_batch(backend, &rows, setups.chain([SOLO]))
 }
 
 /// Closing the gaps would take buffers for the inputs and the results.

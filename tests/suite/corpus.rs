@@ -2,19 +2,25 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
-use ringattn::Documents;
+use anyhow::{Context, Result, ensure};
 use ringattn::reference::Results;
+use ringattn::{Documents, MaskRange};
 
 use crate::harness::*;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Document {
     /// Of its queries and of its keys.
     pub lengths: [usize; 2],
     pub parent: Option<usize>,
     /// The length of its prefix-LM prefix.
     pub open: usize,
+    /// Whether it is a noised copy of its parent.
+    pub is_copy: bool,
+    /// Rows count from the document's first, here and below.
+    pub bidirectional: Vec<Range<usize>>,
+    /// Each with the document of its keys. All documents of a corpus have a list, or none has.
+    pub ranges: Option<Vec<(MaskRange, usize)>>,
 }
 
 #[derive(Clone)]
@@ -91,7 +97,7 @@ impl Corpus {
             (sources, offsets)
         };
         let (queries, offsets) = lay_out(0);
-        let chosen = || order.iter().map(|&document| self.documents[document]);
+        let chosen = || order.iter().map(|&document| &self.documents[document]);
         let used = |side: usize| Vec::from_iter(chosen().map(|one| one.lengths[side]));
         let place = |parent| order.iter().position(|&other| Some(other) == parent);
         let parents = chosen().map(|one| place(one.parent).map_or(-1, |place| place as i64));
@@ -99,13 +105,12 @@ impl Corpus {
             .with_parents(&Vec::from_iter(parents))?
             .with_seqused(&used(0))?
             .padded_to(queries.len())?;
-        let mut keys = queries.clone();
+        let (mut keys, mut key_offsets) = (queries.clone(), offsets.clone());
         if self.has_own_keys {
-            let (sources, offsets) = lay_out(1);
-            documents = documents.with_keys(&offsets, sources.len())?.with_seqused_k(&used(1))?;
-            keys = sources;
+            (keys, key_offsets) = lay_out(1);
+            documents = documents.with_keys(&key_offsets, keys.len())?.with_seqused_k(&used(1))?;
         }
-        let documents = documents.with_prefix_lm(&Vec::from_iter(chosen().map(|one| one.open)))?;
+        let documents = self.with_masks(documents, order, &key_offsets)?;
 
         let Operands { q, k, v, d_out, d_lse, .. } = &self.tight.operands;
         let rows = |array: &Array, sources: &[Option<usize>]| Array {
@@ -128,6 +133,40 @@ impl Corpus {
         };
         let problem = Problem { documents, operands, config: self.tight.config.clone() };
         Ok(Pack { problem, sources: [queries, keys] })
+    }
+
+    /// `packed` has the documents in `order`, and their keys at `key_offsets`.
+    fn with_masks(
+        &self,
+        packed: Documents,
+        order: &[usize],
+        key_offsets: &[usize],
+    ) -> Result<Documents> {
+        let starts = Vec::from_iter(packed.cu_seqlens().iter().map(|&start| start as usize));
+        let chosen = || order.iter().map(|&document| &self.documents[document]).zip(&starts);
+        let moved = |rows: &Range<usize>, start: usize| start + rows.start..start + rows.end;
+        let copies = (0..order.len()).filter(|&place| self.documents[order[place]].is_copy);
+        let bidirectional = chosen()
+            .flat_map(|(one, &start)| one.bidirectional.iter().map(move |rows| moved(rows, start)));
+        let packed = packed
+            .with_noised_copies(&Vec::from_iter(copies))?
+            .with_prefix_lm(&Vec::from_iter(chosen().map(|(one, _)| one.open)))?
+            .with_bidirectional(bidirectional)?;
+        if self.documents.iter().all(|one| one.ranges.is_none()) {
+            return Ok(packed);
+        }
+        let mut ranges = Vec::new();
+        for (one, &start) in chosen() {
+            for (MaskRange { queries, keys, kind }, source) in one.ranges.iter().flatten() {
+                let place = order.iter().position(|other| other == source).context("no parent")?;
+                ranges.push(MaskRange::new(
+                    moved(queries, start),
+                    moved(keys, key_offsets[place]),
+                    *kind,
+                ));
+            }
+        }
+        Ok(packed.with_ranges(ranges)?)
     }
 }
 

@@ -154,8 +154,11 @@ fn packing(backend: Backend) -> Result<()> {
 fn packing_of_completions(backend: Backend) -> Result<()> {
     let family =
         [(300, None), (70, None), (5, Some(0)), (140, Some(0)), (3, Some(1)), (33, Some(0))];
-    let documents =
-        family.map(|(length, parent)| Document { lengths: [length; 2], parent, open: 0 });
+    let documents = family.map(|(length, parent)| Document {
+        lengths: [length; 2],
+        parent,
+        ..Document::default()
+    });
     let corpus = with_options(
         Corpus::new(documents.into(), false, Heads::new(3, 1, 64), 1)?,
         Config::causal,
@@ -201,7 +204,7 @@ fn padding_between_documents(backend: Backend) -> Result<()> {
 }
 
 fn a_striped_shared_prompt(backend: Backend) -> Result<()> {
-    let child = Document { lengths: [8; 2], parent: Some(0), open: 0 };
+    let child = Document { lengths: [8; 2], parent: Some(0), ..Document::default() };
     let prompt = Document { lengths: [100; 2], ..Document::default() };
     let documents = [vec![prompt], vec![child; 40]].concat();
     let problem = Corpus::new(documents, false, NARROW, 1)?.tight.with_options(Config::causal);

@@ -19,6 +19,7 @@ mod batches;
 mod collectives;
 mod comparer;
 mod corpus;
+mod cross;
 mod delta;
 mod draw;
 mod dropout;
@@ -27,6 +28,7 @@ mod gpu;
 mod harness;
 mod isolation;
 mod kernels;
+mod masks;
 mod packs;
 mod parity;
 mod property;
@@ -129,6 +131,8 @@ fn main() -> ExitCode {
         packs,
         kernels,
         ranks,
+        masks,
+        cross,
         property,
         batches,
         dropout,

@@ -20,8 +20,7 @@ fn replay(backend: Backend, name: &str, bytes: &[u8]) -> Result<()> {
     let expected = expected(bytes, &problem)?;
     SOLO.check(backend, &problem, &expected)?;
     let ranks = match name {
-        "cross-length" => vec![],
-        "causal" | "full-f16" | "padded-tail" => Vec::from_iter(2..=8),
+        "causal" | "cross-length" | "full-f16" | "images" | "padded-tail" => Vec::from_iter(2..=8),
         _ => vec![3],
     };
     let setups = ranks.into_iter().flat_map(Setup::each_strategy);

@@ -11,7 +11,7 @@ use proptest::test_runner::RngSeed;
 use proptest::{prop_assert, prop_assert_eq, proptest};
 
 use super::heads::Heads;
-use super::part::{Part, Placed};
+use super::part::{Holding, Part, Placed, SIDES, Side};
 use super::span::Span;
 use crate::rows::Rows;
 use crate::{Batch, Config, Documents, Schedule, Sharding, Strategy};
@@ -111,9 +111,9 @@ proptest! {
     fn spans_on_one_rank_are_the_mask(case in case(), gap in 0..3usize) {
         let (documents, config) = case.build();
         let part = &Part::split(&Batch::from(&documents), &config)[0];
-        let (queries, visible) = (&part.owned[0], case.visible());
-        assert_spans_match(&case, part, [queries, part.keys_beside(queries)], &visible, gap);
-        prop_assert_eq!(part.pairs(queries), visible.len() as u64);
+        let (tokens, visible) = (SIDES.map(|side| &part.holdings(side)[0].tokens), case.visible());
+        assert_spans_match(&case, part, tokens, &visible, gap);
+        prop_assert_eq!(part.pairs(tokens[0]), visible.len() as u64);
     }
 
     /// Otherwise the steps in which a query meets its keys would depend on how its bands were joined.
@@ -144,12 +144,14 @@ proptest! {
     }
 
     #[test]
-    fn spans_between_any_two_ranks_are_the_mask(case in self_attention(), ranks in 1..6usize, kind: u64, gap in 0..3usize) {
+    fn spans_between_any_two_ranks_are_the_mask(case in case(), ranks in 1..6usize, kind: u64, gap in 0..3usize) {
         let (documents, config) = case.build();
         let part = &Part::split(&Batch::from(&shard(&documents, &config, ranks, kind)), &config)[0];
         let visible = case.visible();
-        for queries in &part.owned {
-            part.owned.iter().for_each(|keys| assert_spans_match(&case, part, [queries, keys], &visible, gap));
+        for Holding { tokens: queries, .. } in part.holdings(Side::Query) {
+            for keys in part.holdings(Side::Key) {
+                assert_spans_match(&case, part, [queries, &keys.tokens], &visible, gap);
+            }
             let mine = Vec::from_iter(visible.iter().filter(|(query, _)| queries.iter().any(|own| own == *query)));
             prop_assert_eq!(part.pairs(queries), mine.len() as u64);
             let needed = BTreeSet::from_iter(mine.iter().map(|(_, key)| *key));
@@ -171,7 +173,18 @@ proptest! {
     }
 
     #[test]
-    fn stages_cover_the_mask_and_both_ends_of_a_link_agree(case in self_attention(), ranks in 1..9usize, kind: u64, strategy in 0..4usize) {
+    fn shardings_deal_each_key_once_and_evenly(case in case(), ranks in 1..10usize, kind: u64) {
+        let (documents, config) = case.build();
+        let keys = shard(&documents, &config, ranks, kind).keys();
+        let held = (0..ranks).flat_map(|rank| keys.tokens_of(rank).unwrap()).flatten();
+        let mut held = Vec::from_iter(held);
+        held.sort_unstable();
+        prop_assert!(held.into_iter().eq(0..documents.key_rows()));
+        prop_assert!(!documents.has_separate_keys() || keys.rows_per_rank() == documents.key_rows().div_ceil(ranks));
+    }
+
+    #[test]
+    fn stages_cover_the_mask_and_both_ends_of_a_link_agree(case in case(), ranks in 1..9usize, kind: u64, strategy in 0..4usize) {
         let (documents, config) = case.build();
         let hybrid = Strategy::Hybrid { ranks_per_node: if ranks % 2 == 0 { 2 } else { 1 } };
         let config = config.strategy([Strategy::Ring, Strategy::AllGather, Strategy::Ulysses, hybrid][strategy]);

@@ -12,7 +12,7 @@ use crate::device::cuda::driver::Properties;
 use crate::device::cuda::params::{self, EDGE_MOVES, Instance, KeyItem, QueryItem, Segment, Visit};
 use crate::device::kernels::{KeyBlock, Problem};
 use crate::plan::span::{Edge, Span, Visibility};
-use crate::{Config, Documents, Family, Schedule, limits};
+use crate::{Config, Documents, Family, MaskRange, RangeKind, Schedule, limits};
 
 const H100: Properties = Properties {
     compute_capability: (9, 0),
@@ -455,6 +455,53 @@ fn a_wide_window_over_a_shared_prompt_costs_about_as_much_as_none() {
         .map(|config| planned(Family::Sm90, H100, &documents, &config).1.tables.bytes().len());
     // Listing each completion for each item of the window would take 200 MB.
     assert!(window < 2 * none, "{window} and {none} bytes");
+}
+
+/// The steps of the forward and of the backward kernel, for one KV head.
+fn steps(documents: &Documents, config: &Config) -> [usize; 2] {
+    let (shape, lists) = planned(Family::Sm90, H100, documents, config);
+    let list = &lists.blocks[0].forward;
+    let items = lists.read::<QueryItem>(list.items, 0..list.len() as i32);
+    let end = items.iter().map(|item| item.end_segment).fold(0, i32::max);
+    let segments = lists.read::<Segment>(list.segments, 0..end).into_iter();
+    let keys = shape.tiling.forward.keys as usize;
+    [
+        segments.map(|segment| (segment.start..segment.end).len().div_ceil(keys)).sum(),
+        lists.key_items().iter().map(|(item, _)| item.tiles as usize).sum::<usize>(),
+    ]
+    .map(|steps| steps * shape.packing.parts as usize)
+}
+
+#[test]
+fn block_causal_takes_the_steps_of_causal() {
+    let documents = Documents::from_lengths(&[8192]).unwrap();
+    for (group, block) in [(1, 32), (4, 32), (4, 4), (7, 20)] {
+        let config = Config::new(group, 1, 128);
+        let plain = steps(&documents, &config.clone().causal());
+        let blocks = steps(&documents, &config.block_causal(block));
+        assert!(
+            (0..2).all(|pass| blocks[pass] <= plain[pass] * 101 / 100),
+            "{blocks:?}, {plain:?}"
+        );
+    }
+}
+
+#[test]
+fn a_sparse_mask_takes_steps_in_proportion_to_what_is_visible() {
+    let (documents, config) = (Documents::from_lengths(&[16_384]).unwrap(), Config::new(4, 1, 128));
+    let (dense, block) =
+        (steps(&documents, &config), |index: usize| 128 * index..128 * (index + 1));
+    for one_in in [4, 16, 64] {
+        let seen = (0..128 * 128).filter(|at| (at / 128 + at) % one_in == 0);
+        let ranges =
+            seen.map(|at| MaskRange::new(block(at / 128), block(at % 128), RangeKind::Full));
+        let [forward, backward] = steps(&documents.clone().with_ranges(ranges).unwrap(), &config);
+        // The forward kernel's tiles do not end where the blocks do.
+        assert!(
+            forward * one_in <= 2 * dense[0] && backward * one_in == dense[1],
+            "{forward} and {backward} for 1 in {one_in} of {dense:?}"
+        );
+    }
 }
 
 #[test]
