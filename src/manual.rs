@@ -14,6 +14,7 @@ pages! {
     candle: "candle.md",
     context_parallelism: "context-parallelism.md",
     launching: "launching.md",
+    masks: "masks.md",
     migrating: "migrating.md",
     training: "training.md",
 }

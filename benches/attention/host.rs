@@ -5,16 +5,16 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use criterion::Criterion;
+use criterion::{Criterion, Throughput};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
-use ringattn::{Attention, DType, Device, Sharding, Solo};
+use ringattn::{Attention, DType, Device, Documents, Sharding, Solo};
 
 use crate::kernels::PASSES;
 use crate::lone_rank::LoneRank;
 use crate::passes::Passes;
 use crate::support::backend::Backend::{self, *};
-use crate::workloads::{Workload, Workloads};
+use crate::workloads::{Sparse, Workload, Workloads};
 use crate::{bench, group, named, open, resized};
 
 const GPUS: [Backend; 3] = [Cuda, EmulatedSm90, EmulatedSm80];
@@ -53,6 +53,38 @@ pub fn planning(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> 
                 host_time(&device, runs, || {
                     let sharding = Sharding::balanced(&workload.documents()?, &[&config], ranks)?;
                     Ok(attention.plan(&sharding, &config)?)
+                })
+            });
+        }
+    }
+    Ok(())
+}
+
+/// From a list of ranges to a finished plan: blocks of 64 queries that see 16 blocks of keys each.
+/// Equal throughputs mean linear growth.
+pub fn planning_ranges(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
+    const BLOCK: usize = 64;
+    const SEEN: usize = 16;
+    let sparse = Sparse { block: BLOCK.try_into()?, seen: SEEN.try_into()? };
+    let config = named(&workloads.kernel, "llama-32k")?.config();
+    let mut group = group(criterion, "ranges");
+    for name in GPUS.into_iter().chain([Cpu]) {
+        let Some((device, _)) = open(name, &format!("ranges/{name}")) else { continue };
+        for (count, ranks) in
+            [10_000, 100_000, 1_000_000].into_iter().flat_map(|n| [(n, 1), (n, 8)])
+        {
+            let prepare = || {
+                let dense = Documents::from_lengths(&[count / SEEN * BLOCK])?;
+                let attention = Attention::new(device.clone(), LoneRank::new(ranks / 2, ranks))?;
+                Ok((attention, sparse.ranges(&dense), dense))
+            };
+            group.throughput(Throughput::Elements(count as u64));
+            let name = format!("{name}/{count}-on-{ranks}");
+            bench(&mut group, &name, prepare, |(attention, ranges, dense), runs| {
+                host_time(&device, runs, || {
+                    let documents = dense.clone().with_ranges(ranges.iter().cloned())?;
+                    Ok(attention
+                        .plan(&Sharding::balanced(&documents, &[&config], ranks)?, &config)?)
                 })
             });
         }

@@ -7,6 +7,7 @@
 //! | `unfused` | candle's own ops on the GPU, document by document (feature `candle-cuda`) |
 //! | `cpu`, `reference` | The CPU back end in f32, and the float64 reference |
 //! | `plan`, `enqueue` | Host time. With the feature `emulator`, also for emulated GPUs |
+//! | `ranges` | Host time to plan a block-sparse mask of up to a million ranges |
 //! | `growth` | One size and ten times that. Equal throughputs mean linear growth |
 //!
 //! `RINGATTN_WORKLOADS` names another file than `benches/workloads.json`. With
@@ -62,6 +63,7 @@ fn main() -> Result<()> {
     kernels::on_cpu(criterion, &workloads)?;
     kernels::growth(criterion, &workloads)?;
     host::planning(criterion, &workloads)?;
+    host::planning_ranges(criterion, &workloads)?;
     host::enqueuing(criterion, &workloads)?;
     criterion.final_summary();
     Ok(())

@@ -3,10 +3,12 @@
 //! ```text
 //! cargo run --release --example plan -- --lengths 47000,22000,9000,53072 --ranks 8 --svg plan.svg
 //! cargo run --release --example plan -- benches/workloads.json --json
+//! cargo run --release --example plan -- --lengths 12 --ranges 0..12:0..12:causal,3..8:3..8:full --draw-mask
 //! ```
 
 #[path = "../support/exit.rs"]
 mod exit;
+mod mask;
 mod picture;
 #[path = "../support/workloads.rs"]
 mod workloads;
@@ -17,6 +19,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
+use mask::MaskOptions;
 use ringattn::{Cluster, Config, Documents, RankCost, Schedule, Sharding, Strategy};
 use workloads::Workloads;
 
@@ -26,7 +29,7 @@ struct Arguments {
     /// A workloads file. Its "parallel" workloads are planned.
     #[arg(required_unless_present = "lengths", conflicts_with = "lengths")]
     workloads: Option<PathBuf>,
-    /// The lengths of causal documents, separated by commas.
+    /// The lengths of documents, separated by commas. They are causal, unless the mask says otherwise.
     #[arg(long, value_delimiter = ',')]
     lengths: Vec<usize>,
     /// The number of ranks [default: the workload's own, or 8].
@@ -41,9 +44,6 @@ struct Arguments {
     /// The head dim, with --lengths.
     #[arg(long, default_value_t = 128, conflicts_with = "workloads")]
     head_dim: usize,
-    /// Keys that a query sees, its own included.
-    #[arg(long)]
-    sliding_window: Option<usize>,
     /// KV heads that travel at once [default: automatic].
     #[arg(long)]
     heads_k_stride: Option<usize>,
@@ -68,6 +68,11 @@ struct Arguments {
     /// Draws who owns and who needs which tokens.
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
+    /// Draws the mask as text, and prints nothing else.
+    #[arg(long, conflicts_with_all = ["json", "summary"])]
+    draw_mask: bool,
+    #[command(flatten)]
+    mask: MaskOptions,
 }
 
 struct Job {
@@ -85,8 +90,7 @@ impl Arguments {
 
     fn jobs(&self) -> Result<Vec<Job>> {
         let job = |name: &str, documents, config: Config, ranks| {
-            let config = self.sliding_window.into_iter().fold(config, Config::sliding_window);
-            let config = self.heads_k_stride.into_iter().fold(config, Config::heads_k_stride);
+            let config = self.mask.with_window(config).heads_k_stride(self.heads_k_stride);
             Job {
                 name: name.into(),
                 documents,
@@ -95,8 +99,8 @@ impl Arguments {
             }
         };
         let Some(path) = &self.workloads else {
-            let config = Config::new(self.heads, self.kv_heads, self.head_dim).causal();
-            return Ok(vec![job("documents", Documents::from_lengths(&self.lengths)?, config, 8)]);
+            let config = self.mask.config(Config::new(self.heads, self.kv_heads, self.head_dim));
+            return Ok(vec![job("documents", self.mask.documents(&self.lengths)?, config, 8)]);
         };
         let workloads = Workloads::read(path)?.parallel;
         ensure!(!workloads.is_empty(), "{} has no \"parallel\" workloads", path.display());
@@ -225,6 +229,10 @@ fn run(arguments: &Arguments) -> Result<()> {
     let (jobs, mut out) = (arguments.jobs()?, std::io::stdout().lock());
     if let Some(path) = &arguments.svg {
         picture::draw(path, &jobs)?;
+    }
+    if arguments.draw_mask {
+        let draw = |job: &Job| Ok(write!(out, "{}", mask::picture(&job.documents, &job.config)?)?);
+        return jobs.iter().try_for_each(draw);
     }
     if arguments.json {
         return jobs.iter().try_for_each(|job| print_json(&mut out, job));
