@@ -50,6 +50,7 @@ pub(crate) struct Stretch {
 
 impl Stretch {
     /// The last query has the last key's position, so positions may be negative.
+    #[inline]
     pub fn queries(documents: &Documents, document: usize, offset: usize) -> Self {
         let (tokens, end) =
             (documents.queries(document), Self::keys(documents, document, 0).positions.end);
@@ -99,7 +100,7 @@ impl Mask {
             if queries.positions.is_empty() {
                 continue;
             }
-            let rules = Rules::new(self, documents, document);
+            let rules = Rules::new(self, documents, document, queries.positions.start);
             for source in documents.lineage(document) {
                 let keys = Stretch::keys(documents, source, offsets[1]);
                 let shifts = [queries.shift(), keys.shift()];

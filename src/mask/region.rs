@@ -23,6 +23,7 @@ pub(super) fn overlap(a: &Range<i64>, b: &Range<i64>) -> Range<i64> {
 
 impl Region {
     /// The region within these bounds, if it holds any pair.
+    #[inline]
     pub fn new(queries: Range<i64>, keys: Range<i64>, [low, high]: [i64; 2]) -> Option<Self> {
         if queries.is_empty() || keys.is_empty() {
             return None;
@@ -36,21 +37,28 @@ impl Region {
         })
     }
 
+    #[inline]
     pub fn rectangle(queries: Range<i64>, keys: Range<i64>) -> Option<Self> {
         Self::new(queries, keys, [-FAR, FAR])
     }
 
     /// Its part inside a rectangle.
+    #[inline]
     pub fn within(&self, queries: Range<i64>, keys: Range<i64>) -> Option<Self> {
         Self::new(overlap(&self.queries, &queries), overlap(&self.keys, &keys), self.diagonals)
     }
 
     /// Its part between two diagonals.
+    #[inline]
     pub fn between(&self, low: i64, high: i64) -> Option<Self> {
         let diagonals = [self.diagonals[0].max(low), self.diagonals[1].min(high)];
+        if diagonals == self.diagonals {
+            return Some(self.clone());
+        }
         Self::new(self.queries.clone(), self.keys.clone(), diagonals)
     }
 
+    #[inline]
     pub fn moved(&self, [down, right]: [i64; 2]) -> Self {
         Self {
             queries: self.queries.start + down..self.queries.end + down,

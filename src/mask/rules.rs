@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::region::{ALL, FAR, Region, overlap};
-use super::{Mask, Stretch, distance};
+use super::{Mask, distance};
 use crate::Documents;
 
 /// The rules as they hold for the queries of one document.
@@ -25,8 +25,14 @@ pub(super) struct Rules<'a> {
 }
 
 impl<'a> Rules<'a> {
-    pub fn new(mask: &'a Mask, documents: &'a Documents, document: usize) -> Self {
-        let first_query = Stretch::queries(documents, document, 0).positions.start;
+    /// `first_query` is a position.
+    #[inline]
+    pub fn new(
+        mask: &'a Mask,
+        documents: &'a Documents,
+        document: usize,
+        first_query: i64,
+    ) -> Self {
         let prefix_end =
             i64::from(documents.first_position(document) + documents.prefix_lm_length(document));
         let bidirectional = documents.bidirectional_rows(document);
@@ -56,6 +62,7 @@ impl<'a> Rules<'a> {
         });
     }
 
+    #[inline]
     fn windows(&self, region: Region, keep: &mut impl FnMut(Region)) {
         let (left, right) = (distance(self.mask.window_left), distance(self.mask.window_right));
         let global = distance(Some(self.mask.global_tokens));
@@ -144,6 +151,7 @@ impl<'a> Rules<'a> {
         start..start + self.mask.block_size()
     }
 
+    #[inline]
     fn chunks(&self, region: Region, keep: &mut impl FnMut(Region, u32)) {
         if self.mask.chunk.is_none() {
             return keep(region, 1);

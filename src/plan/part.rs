@@ -132,10 +132,13 @@ impl Part {
         let met = self.bands.meeting(queries);
         let mut reaches = Vec::with_capacity(met.len());
         for band in met {
-            let mut runs = queries.within(band.rows.clone()).map(|(rows, _)| band.reach(rows));
-            reaches.extend(runs.next());
-            if queries.runs().len() > 1 && !band.is_rectangle() {
-                reaches.extend(runs);
+            if let [run] = queries.runs() {
+                reaches
+                    .push(band.reach(run.start.max(band.rows.start)..run.end.min(band.rows.end)));
+            } else if band.is_rectangle() {
+                reaches.push(band.columns.clone());
+            } else {
+                reaches.extend(queries.within(band.rows.clone()).map(|(rows, _)| band.reach(rows)));
             }
         }
         Rows::union(reaches)

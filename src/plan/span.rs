@@ -37,11 +37,13 @@ impl Span {
     }
 
     /// The columns that any row meets.
+    #[inline]
     pub fn columns(&self) -> Range<u32> {
         self.start.column..self.end.after(self.rows.len() as u32 - 1)
     }
 
     /// Its part among `rows`, which have some of its own.
+    #[inline]
     pub fn within(&self, rows: &Range<u32>) -> Self {
         let rows = self.rows.start.max(rows.start)..self.rows.end.min(rows.end);
         let skip = |edge: Edge| Edge { column: edge.after(rows.start - self.rows.start), ..edge };

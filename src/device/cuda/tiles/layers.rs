@@ -49,7 +49,10 @@ impl Layers {
             let [first, end] = [span.rows.start, span.rows.end].map(|row| row - rows.start);
             let first_free = &mut self.first_free[first as usize..end as usize];
             let (columns, count) = (span.columns(), self.thresholds.len());
-            let earliest = first_free.iter().copied().fold(0, u32::max) as usize;
+            let earliest = match span.rows == *rows {
+                true => count,
+                false => first_free.iter().copied().fold(0, u32::max) as usize,
+            };
             let mut tried = earliest.max(count.saturating_sub(LAYERS_TRIED))..count;
             let layer = tried.find(|&layer| self.thresholds[layer] <= columns.end).unwrap_or(count);
 
