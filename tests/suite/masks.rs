@@ -11,7 +11,7 @@ use crate::support::ranks::Job;
 pub fn register(suite: &mut Suite) {
     tests!(suite:
         images, block_causal, block_diffusion, global_tokens, symmetric_window, block_sparse,
-        scattered_keys, no_ranges, layers_share_a_sharding,
+        block_sparse_in_pieces, scattered_keys, no_ranges, layers_share_a_sharding,
     );
 }
 
@@ -67,6 +67,12 @@ fn blocks(tokens: usize, [queries, keys]: [usize; 2], share: f64) -> Result<Docu
 
 fn block_sparse(backend: Backend) -> Result<()> {
     everywhere(backend, blocks(420, [32, 32], 0.3)?, Config::causal)
+}
+
+/// With this many heads for each key, a GPU cuts its items of keys into pieces.
+fn block_sparse_in_pieces(backend: Backend) -> Result<()> {
+    let problem = Problem::random(blocks(450, [24, 40], 0.5)?, Heads::new(8, 1, 64), 1);
+    SOLO.check(backend, &problem, &with_exact_lse(Expected::new(&problem)?)).map(drop)
 }
 
 /// Each query has several intervals within one step of keys.
