@@ -9,8 +9,19 @@ use super::problem::{Problem, real_rows};
 pub const NAMES: [&str; 6] = ["out", "lse", "d_q", "d_k", "d_v", "d_sinks"];
 
 pub fn tensors(results: &Results) -> [&[f64]; 6] {
-    let Results { out, lse, d_q, d_k, d_v, d_sinks } = results;
+    let Results { out, lse, d_q, d_k, d_v, d_sinks, .. } = results;
     [out, lse, d_q, d_k, d_v, d_sinks]
+}
+
+pub fn tensors_mut(results: &mut Results) -> [&mut Vec<f64>; 6] {
+    let Results { out, lse, d_q, d_k, d_v, d_sinks, .. } = results;
+    [out, lse, d_q, d_k, d_v, d_sinks]
+}
+
+pub fn from_tensors(tensors: [Vec<f64>; 6]) -> Results {
+    let mut results = Results::default();
+    tensors_mut(&mut results).into_iter().zip(tensors).for_each(|(to, from)| *to = from);
+    results
 }
 
 pub struct Expected {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ringattn::reference::Results;
 
-use super::expected::{Expected, NAMES};
+use super::expected::{Expected, NAMES, from_tensors};
 use super::file::File;
 use super::problem::Problem;
 
@@ -43,12 +43,5 @@ pub fn read_results(bytes: &[u8], prefix: &str) -> Result<Results> {
         let array = file.floats(&format!("{prefix}{}", NAMES[at]), &vec![("any", None); axes])?;
         Ok(array.into_iter().flat_map(|array| array.values).map(f64::from).collect())
     };
-    Ok(Results {
-        out: read(0, 3)?,
-        lse: read(1, 2)?,
-        d_q: read(2, 3)?,
-        d_k: read(3, 3)?,
-        d_v: read(4, 3)?,
-        d_sinks: read(5, 1)?,
-    })
+    Ok(from_tensors([read(0, 3)?, read(1, 2)?, read(2, 3)?, read(3, 3)?, read(4, 3)?, read(5, 1)?]))
 }

@@ -7,6 +7,7 @@ use ringattn::{
 };
 
 use super::backend::Backend;
+use super::expected::from_tensors;
 use super::problem::{Array, Operands, Problem, real_rows};
 
 /// The sequences of a batch, which share the first one's config, sinks and seed.
@@ -95,14 +96,14 @@ impl<'a> Job<'a> {
         let Operands { q, k, v, d_out, .. } = &self.problems[sequence].operands;
         let ([rows, heads, _], out_width) = (q.shape, q.shape[1] * v.shape[2]);
         let gradient = |like: &Array| vec![0.0; d_out.as_ref().map_or(0, |_| like.values.len())];
-        let mut whole = Results {
-            out: vec![0.0; rows * out_width],
-            lse: vec![f64::NEG_INFINITY; heads * rows],
-            d_q: gradient(q),
-            d_k: gradient(k),
-            d_v: gradient(v),
-            d_sinks: vec![0.0; shards[0].d_sinks.len()],
-        };
+        let mut whole = from_tensors([
+            vec![0.0; rows * out_width],
+            vec![f64::NEG_INFINITY; heads * rows],
+            gradient(q),
+            gradient(k),
+            gradient(v),
+            vec![0.0; shards[0].d_sinks.len()],
+        ]);
         for (rank, shard) in shards.iter().enumerate() {
             let (queries, keys) =
                 (self.origins(rank, Side::Queries)?, self.origins(rank, Side::Keys)?);
@@ -193,12 +194,12 @@ pub fn download<T>(
     read: impl Fn(&T) -> Result<Vec<f64>>,
 ) -> Result<Results> {
     let optional = |tensor: Option<&T>| tensor.map_or(Ok(Vec::new()), &read);
-    Ok(Results {
-        out: read(&saved.out)?,
-        lse: read(&saved.lse)?,
-        d_q: optional(gradients.map(|gradients| &gradients.q))?,
-        d_k: optional(gradients.map(|gradients| &gradients.k))?,
-        d_v: optional(gradients.map(|gradients| &gradients.v))?,
-        d_sinks: optional(gradients.and_then(|gradients| gradients.sinks.as_ref()))?,
-    })
+    Ok(from_tensors([
+        read(&saved.out)?,
+        read(&saved.lse)?,
+        optional(gradients.map(|gradients| &gradients.q))?,
+        optional(gradients.map(|gradients| &gradients.k))?,
+        optional(gradients.map(|gradients| &gradients.v))?,
+        optional(gradients.and_then(|gradients| gradients.sinks.as_ref()))?,
+    ]))
 }

@@ -50,6 +50,7 @@ pub struct Reference<'a, T> {
 
 /// Dense results, shaped as the crate's own. What was not asked for is empty.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Results {
     /// `[queries, heads, v_dim]`.
     pub out: Vec<f64>,

@@ -1,18 +1,13 @@
 //! The checks themselves must be able to fail.
 
 use anyhow::{Result, ensure};
-use ringattn::reference::Results;
 
 use crate::Suite;
 use crate::harness::*;
+use crate::support::expected::tensors_mut;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite: sees_one_wrong_row_and_nan, sees_one_missing_key);
-}
-
-fn each_tensor(results: &mut Results) -> [&mut Vec<f64>; 6] {
-    let Results { out, lse, d_q, d_k, d_v, d_sinks } = results;
-    [out, lse, d_q, d_k, d_v, d_sinks]
 }
 
 fn sees_one_wrong_row_and_nan(backend: Backend) -> Result<()> {
@@ -31,13 +26,13 @@ fn sees_one_wrong_row_and_nan(backend: Backend) -> Result<()> {
     for tensor in 0..6 {
         for (index, fault) in faults.iter().enumerate() {
             let mut wrong = right.clone();
-            fault(each_tensor(&mut wrong)[tensor]);
+            fault(tensors_mut(&mut wrong)[tensor]);
             let fails = expected.check(&wrong).is_err() && same_bits(&right, &wrong).is_err();
             ensure!(fails, "fault {index} in result {tensor} passed");
         }
-        let value = std::mem::replace(&mut each_tensor(&mut expected.exact)[tensor][1], f64::NAN);
+        let value = std::mem::replace(&mut tensors_mut(&mut expected.exact)[tensor][1], f64::NAN);
         ensure!(expected.check(&right).is_err(), "NaN in expected result {tensor} passed");
-        each_tensor(&mut expected.exact)[tensor][1] = value;
+        tensors_mut(&mut expected.exact)[tensor][1] = value;
     }
     Ok(())
 }

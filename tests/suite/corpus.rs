@@ -7,6 +7,7 @@ use ringattn::reference::Results;
 use ringattn::{Documents, MaskRange};
 
 use crate::harness::*;
+use crate::support::expected::from_tensors;
 
 #[derive(Clone, Debug, Default)]
 pub struct Document {
@@ -175,21 +176,18 @@ impl Pack {
     pub fn rows_of(&self, tight: &Results) -> Results {
         let ([queries, keys], Operands { q, k, v, .. }) = (&self.sources, &self.problem.operands);
         let (heads, none) = (q.shape[1], f64::NEG_INFINITY);
-        let forward = Results {
-            out: pick(&tight.out, heads * v.shape[2], queries, 0.0),
-            lse: by_head(&tight.lse, heads, |head| pick(head, 1, queries, none)),
-            ..Results::default()
+        let gradient = |values: &[f64], like: &Array, sources| match self.problem.operands.d_out {
+            Some(_) => pick(values, like.width(), sources, 0.0),
+            None => Vec::new(),
         };
-        if self.problem.operands.d_out.is_none() {
-            return forward;
-        }
-        Results {
-            d_q: pick(&tight.d_q, q.width(), queries, 0.0),
-            d_k: pick(&tight.d_k, k.width(), keys, 0.0),
-            d_v: pick(&tight.d_v, v.width(), keys, 0.0),
-            d_sinks: tight.d_sinks.clone(),
-            ..forward
-        }
+        from_tensors([
+            pick(&tight.out, heads * v.shape[2], queries, 0.0),
+            by_head(&tight.lse, heads, |head| pick(head, 1, queries, none)),
+            gradient(&tight.d_q, q, queries),
+            gradient(&tight.d_k, k, keys),
+            gradient(&tight.d_v, v, keys),
+            tight.d_sinks.clone(),
+        ])
     }
 
     /// Runs the pack, and holds it to what is expected of the tight problem.

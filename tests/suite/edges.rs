@@ -9,6 +9,7 @@ use ringattn::{Config, DType, Documents, Error};
 use crate::Suite;
 use crate::harness::*;
 use crate::support::backend::is_simulated;
+use crate::support::expected::from_tensors;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite:
@@ -278,14 +279,14 @@ fn from_unshared_copies(shared: &Problem) -> Result<Results> {
         }
         sums
     };
-    Ok(Results {
-        out: fold(&copies.out, false),
-        lse: copies.lse.chunks(sources.len()).flat_map(|head| fold(head, false)).collect(),
-        d_q: fold(&copies.d_q, true),
-        d_k: fold(&copies.d_k, true),
-        d_v: fold(&copies.d_v, true),
-        d_sinks: Vec::new(),
-    })
+    Ok(from_tensors([
+        fold(&copies.out, false),
+        copies.lse.chunks(sources.len()).flat_map(|head| fold(head, false)).collect(),
+        fold(&copies.d_q, true),
+        fold(&copies.d_k, true),
+        fold(&copies.d_v, true),
+        Vec::new(),
+    ]))
 }
 
 /// The emulator gets fewer runs. It orders its lanes and blocks at random, so a race shows sooner.

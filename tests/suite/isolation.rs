@@ -60,8 +60,12 @@ impl<'a> Clean<'a> {
         let mut others = corpus.all();
         others.retain(|&other| corpus.lineage(other)[0] != corpus.lineage(document)[0]);
         let others = corpus.pack(&others, || 0, 0)?;
-        // The sinks' gradient is a sum over all samples.
-        let of_others = |results| Results { d_sinks: Vec::new(), ..others.rows_of(results) };
+        let of_others = |results| {
+            let mut results = others.rows_of(results);
+            // It is a sum over all samples.
+            results.d_sinks.clear();
+            results
+        };
         same_bits(&of_others(&self.results), &of_others(&results)).with_context(|| {
             format!("{value} in operands {operands:?} of document {document}, {setup:?}")
         })?;

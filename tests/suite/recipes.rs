@@ -49,7 +49,8 @@ fn backward_of_a_merge(backend: Backend) -> Result<()> {
     let merged = attention
         .merge(&attention.forward(&plan, &inputs[0])?, &attention.forward(&plan, &inputs[1])?)?;
 
-    let mut whole = Results { d_q: vec![0.0; 20 * 2 * 32], ..download(&merged, None, widened)? };
+    let mut whole = download(&merged, None, widened)?;
+    whole.d_q = vec![0.0; 20 * 2 * 32];
     for inputs in &inputs {
         let part =
             attention.backward(&plan, inputs, &merged, operands.upstream().context("no d_out")?)?;

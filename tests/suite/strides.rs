@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 use ringattn::half::bf16;
-use ringattn::reference::Results;
 use ringattn::{AsView, Device, Gradients, Inputs, Layout, Tensor, View, ViewMut};
 
 use crate::Suite;
 use crate::harness::*;
+use crate::support::expected::from_tensors;
 use crate::support::ranks::{compute, widened};
 
 pub fn register(suite: &mut Suite) {
@@ -157,14 +157,14 @@ fn fused(backend: Backend, lengths: &[usize], row_stride: usize) -> Result<()> {
         let rows = host.chunks(row_stride).flat_map(|row| &row[start..][..like.width()]);
         rows.map(|value| value.to_f64()).collect()
     };
-    let results = Results {
-        out: widened(&saved.out)?,
-        lse: widened(&saved.lse)?,
-        d_q: pick(q, starts[0]),
-        d_k: pick(k, starts[1]),
-        d_v: pick(v, starts[2]),
-        d_sinks: Vec::new(),
-    };
+    let results = from_tensors([
+        widened(&saved.out)?,
+        widened(&saved.lse)?,
+        pick(q, starts[0]),
+        pick(k, starts[1]),
+        pick(v, starts[2]),
+        Vec::new(),
+    ]);
     Expected::new(&problem)?.check(&results)?;
     same_bits(&results, &compute(&attention, &plan, &problem.operands)?)
 }
