@@ -8,9 +8,10 @@ struct Instance {
   int tiles, keys;
   /// A block's warps, and its shared memory.
   int warps, kib;
-  /// sm_80: the rows of a query tile that a step takes.
-  int step_rows;
-  /// sm_90: how many of each tile shared memory holds.
+  /// sm_80, backward: the rows of a query tile that a step takes, the warps that have the same
+  /// keys, and how many of those rows a warp scores at once.
+  int step_rows, key_sharers, score_columns;
+  /// How many of each tile shared memory holds.
   int query_slots, key_slots, value_slots;
   /// sm_90, backward: the same for dO, and for panels of dQ on their way out.
   int d_out_slots, stage_slots;

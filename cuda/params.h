@@ -21,6 +21,8 @@ typedef __UINT64_TYPE__ uint64_t;
 #define UNIT_ROWS 16
 /// The most warps that share an item's keys.
 #define KEY_WARPS 8
+/// The most columns of out that a forward launch has the registers for. Wider values run in slices.
+#define SLICE_COLUMNS 256
 /// A tensor map's extent in rows. `Tile::corner` in sm90/tile.cuh explains it.
 #define MAP_ROWS 0x40000000
 /// The block of each kernel in cuda/common but `sink_gradient`.
@@ -146,6 +148,9 @@ struct Scoring {
   uint32_t dropout_salt, dropout_threshold;
   float dropout_gain;
   uint32_t first_head;
+  /// The base-2 logarithm of the largest weight before a rescale. With 0, a row's offset is always
+  /// its largest score, which `max_logits` needs.
+  float most_lag;
 };
 
 /// The parameter of every attention kernel. Each reads the part that its pass needs.
@@ -169,6 +174,10 @@ struct ALIGNED(32) AttentionParams {
   int block;
   /// Not 0 if a tile whose keys all lie in one step takes its delta from there, and not `delta`.
   uint32_t sums_deltas;
+  /// Each slice of the values reads the earlier blocks' LSE, so only the last may replace it.
+  uint32_t is_last_slice;
+  /// The largest score so far, for each head of q. Null unless it is asked for.
+  ADDRESS(float) max_logits;
 };
 
 /// A `CUtensorMap`.

@@ -17,8 +17,8 @@ from functools import cached_property
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# The tensor-core instruction of each family, by the prefix of its kernels' names.
-PRODUCTS = {"sm90_": "HGMMA", "sm80_": "HMMA"}
+# A kernel's tensor-core instruction, by the first of these that its name starts with.
+PRODUCTS = {"sm90_backward_roomy": "HMMA", "sm90_": "HGMMA", "sm80_": "HMMA"}
 LOADS = ("LDSM", "LDS", "LDG")
 SPILLS = ("LDL", "STL")
 # Registers written, by an opcode's suffix.
@@ -61,6 +61,7 @@ class Kernel:
 
     def __init__(self, listing: str, attributes: str) -> None:
         self.name = listing.split()[0]
+        self.product = next((PRODUCTS[key] for key in PRODUCTS if self.name.startswith(key)), None)
         self.listing = listing
         self.attributes = attributes
         self.code = [
@@ -163,7 +164,7 @@ def register_shortage(kernel: Kernel) -> Iterator[str]:
 
 
 def faults(kernel: Kernel) -> Iterator[str]:
-    product = PRODUCTS.get(kernel.name[:5])
+    product = kernel.product
     if product is None:
         return
     loops = kernel.math_loops(product)
@@ -215,7 +216,7 @@ def main() -> int:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for listing in pool.map(disassemble, fatbins):
             for kernel in kernels_in(listing):
-                checked += kernel.name[:5] in PRODUCTS
+                checked += kernel.product is not None
                 for fault in faults(kernel):
                     print(f"{kernel.name}: {fault}")
                     found += 1

@@ -4,17 +4,27 @@
 #include "common/softmax.cuh"
 #include "common/sums.cuh"
 
-// Finishes the softmax of the thread's rows, counting the sink or the earlier blocks.
+DEVICE void raise_max_logit(float* of_head, float score) {
+  // All blocks share a few addresses, and most of them have nothing to add. Adding 0 turns -0 into
+  // +0, or the order of blocks could decide the sign.
+  if (score > load_relaxed(of_head)) max_global(of_head, score + 0.0f);
+}
+
+// Finishes the softmax of the thread's rows, counting the sink or the earlier blocks, and reports
+// their largest scores if those are asked for.
 DEVICE void blend_rows(const AttentionParams& params, QueryTile tile, const Softmax& softmax,
                        Blend (&blends)[2]) {
   float others[2] = {-INFINITY, -INFINITY};
-  if (params.block > 0 || params.sinks) {
+  if (params.block > 0 || params.sinks || params.max_logits) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Query query = tile.query(params.packing, row_of(half));
       const float* other =
           params.block > 0 ? statistic_of(params.lse, query) : params.sinks + query.head;
-      if (query.real) others[half] = load_global(other);
+      if (query.real && (params.block > 0 || params.sinks)) others[half] = load_global(other);
+      if (query.real && params.max_logits && lane() % 4 == 0) {
+        raise_max_logit(params.max_logits + query.head, softmax.offset[half]);
+      }
     }
   }
   blends[0] = softmax.finish(0, others[0]), blends[1] = softmax.finish(1, others[1]);

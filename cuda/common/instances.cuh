@@ -24,5 +24,5 @@
 
 #define FORWARD(...)
 #define BACKWARD_QUERIES(...)
-#define BACKWARD_KEYS(...)
 #define BACKWARD_FUSED(...)
+#define BACKWARD_ROOMY(...)

@@ -55,44 +55,7 @@ struct ScoreTile {
     if (drops()) drop(weights, kept<N>());
   }
 
-  // The forward pass's weights, normalised, for dV alone.
-  template <int N, class Hide, class Statistics>
-  DEVICE void probabilities(float (&scores)[N], Hide hide, bool extreme,
-                            Statistics statistics) const {
-    const float scale = adjust(scores);
-    hide();
-    recompute_probabilities(scores, scale, extreme, statistics);
-    drop_weights(scores);
-  }
-
-  // Turns `scores` into probabilities, and `gradients` from dO V^T into those of the scaled scores.
-  template <int N, class Hide, class Statistics>
-  DEVICE void gradients(float (&scores)[N], float (&gradients)[N], Hide hide, bool extreme,
-                        Statistics statistics) const {
-    if constexpr (!GENERAL) {
-      probabilities(scores, hide, extreme, statistics);
-      differentiate_softmax(scores, gradients, statistics);
-    } else {
-      // The cap's derivative is taken while `scores` still holds the tanh.
-      float scale = cap(scores);
-      const u64 keep = drops() ? kept<N>() : 0;
-      drop_gradients(gradients, keep);
-#pragma unroll
-      for (int i = 0; i < N; ++i) gradients[i] -= statistics(i).y;
-      if (caps()) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) gradients[i] *= cap_slope(scores[i]);
-      }
-      scale = bias(scores, scale);
-      hide();
-      recompute_probabilities(scores, scale, extreme, statistics);
-#pragma unroll
-      for (int i = 0; i < N; ++i) gradients[i] *= scores[i];
-      if (drops()) drop(scores, keep);
-    }
-  }
-
-  // The same in parts, for a kernel that has the registers to keep this until dO V^T is ready.
+  // What the backward pass keeps of the options' effect on scores, until dO V^T is ready.
   template <int N>
   struct Shaping {
     float scale;  // What the scores have yet to be multiplied by.
@@ -125,6 +88,17 @@ struct ScoreTile {
     if (!drops()) return;
     drop(gradients, kept);
     scale_rows(gradients, gain(params), gain(params));
+  }
+
+  // Turns `gradients` from dO V^T into those of the scaled scores, and drops probabilities.
+  template <int N, class Statistics>
+  DEVICE void differentiate(float (&probabilities)[N], float (&gradients)[N],
+                            const Shaping<N>& shaping, Statistics statistics) const {
+    drop_gradients(gradients, shaping.kept);
+    differentiate_softmax(probabilities, gradients, statistics);
+#pragma unroll
+    for (int i = 0; i < N; ++i) gradients[i] = shaping.through_cap(gradients[i], i);
+    if (drops()) drop(probabilities, shaping.kept);
   }
 
   // What out and dV are multiplied by at the end.

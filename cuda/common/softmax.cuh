@@ -44,7 +44,7 @@ struct Softmax {
 
   // Moves the offset for these scores, which have yet to be multiplied by `scale`.
   template <int N>
-  DEVICE void look_at(float (&scores)[N], float scale) {
+  DEVICE void look_at(float (&scores)[N], float scale, float most_lag) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // Four short chains, since each comparison waits for the one before it.
@@ -56,8 +56,8 @@ struct Softmax {
       }
       const float before = offset[half];
       const float top = __fmul_rn(fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])), scale);
-      // Up to half of this thread's share, and at most 2^8, which f16 still holds.
-      const float lag = fminf(fmaxf(lg2(mass[half]) - 1, 0), 8) * LN_2;
+      // Up to half of this thread's share.
+      const float lag = fminf(fmaxf(lg2(mass[half]) - 1, 0), most_lag) * LN_2;
       offset[half] = quad_max(top - before > lag ? top : before);
       subtrahend[half] = to_base_2(zero_if_empty(offset[half]));
       shrink[half] = ex2(to_base_2(before) - subtrahend[half]);
@@ -129,9 +129,7 @@ DEVICE float probability(float score, float factor, float2 statistics) {
 }
 
 template <int N, class Statistics>
-DEVICE void recompute_probabilities(float (&scores)[N], float scale, bool extreme,
-                                    Statistics statistics) {
-  const float factor = prepare_exponents(scores, scale, extreme, statistics);
+DEVICE void to_probabilities(float (&scores)[N], float factor, Statistics statistics) {
 #pragma unroll
   for (int i = 0; i < N; ++i) scores[i] = probability(scores[i], factor, statistics(i));
 }

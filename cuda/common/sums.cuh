@@ -35,6 +35,12 @@ struct Sums {
     return {address + index * units * UNIT_PANEL_FLOATS, units};
   }
 
+  // From a unit and a multiple of 8 columns on. A warp's accumulator of those is 32 float4.
+  DEVICE Sums from(u32 unit, u32 column) const {
+    const u32 later = (column / 64 * units + unit) * UNIT_PANEL_FLOATS + column % 64 * UNIT_ROWS;
+    return {address + later, units};
+  }
+
   // `upper` and `lower` weigh the sums of the thread's two rows.
   template <int N>
   DEVICE void add_to(float (&values)[N], float upper = 1, float lower = 1) const {

@@ -109,6 +109,12 @@ inline void add_global(float* to, float term, HERE) {
   *to = flush_subnormal(flush_subnormal(*to) + flush_subnormal(term));
 }
 
+inline void max_global(float* to, float value, HERE) {
+  store_global(to, fmaxf(load_global(to, place), value), place);
+}
+
+inline float load_relaxed(const float* from, HERE) { return load_global(from, place); }
+
 inline int load_acquire(const int* from, HERE) {
   emulator::note_poll(from, load_global(from, place), place);
   return *from;

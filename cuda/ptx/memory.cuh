@@ -46,6 +46,24 @@ DEVICE void add_global(float* to, float term) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(term) : "memory");
 }
 
+// There is no such instruction for floats. Positive ones order as their bits do, and negative ones
+// in reverse.
+DEVICE void max_global(float* to, float value) {
+  const int bits = __float_as_int(value);
+  if (bits >= 0) {
+    asm volatile("red.global.max.s32 [%0], %1;" ::"l"(to), "r"(bits) : "memory");
+  } else {
+    asm volatile("red.global.min.u32 [%0], %1;" ::"l"(to), "r"(bits) : "memory");
+  }
+}
+
+// Of an address that other blocks are changing.
+DEVICE float load_relaxed(const float* from) {
+  float value;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(from) : "memory");
+  return value;
+}
+
 DEVICE int load_acquire(const int* from) {
   int value;
   asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");

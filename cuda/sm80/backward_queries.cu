@@ -46,9 +46,13 @@ struct Kernel {
           add_dots<Element>(scores, bands_of<BANDS>(q, first_warp_row()), k);
 #pragma unroll
           for (int band = 0; band < BANDS; ++band) {
-            Scores{params, pipeline.tile(band), first_key, row_of(0)}.gradients(
-                scores[band], d_scores[band], [&] { view.hide(scores[band], band); }, extreme,
-                [&](int i) { return statistics[band][half_of(i)]; });
+            const auto own = [&](int i) { return statistics[band][half_of(i)]; };
+            const Scores tile = {params, pipeline.tile(band), first_key, row_of(0)};
+            const auto shaping = tile.shape(scores[band]);
+            view.hide(scores[band], band);
+            const float factor = prepare_exponents(scores[band], shaping.scale, extreme, own);
+            to_probabilities(scores[band], factor, own);
+            tile.differentiate(scores[band], d_scores[band], shaping, own);
           }
           add_weighted<Element>(d_q, d_scores, k);
         });

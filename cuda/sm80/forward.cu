@@ -6,8 +6,9 @@
 
 namespace {
 
-template <class Element, int QK_DIM, int V_DIM, Variant VARIANT, const Instance& SIZES>
+template <class Element, int QK_DIM, int WHOLE_V_DIM, Variant VARIANT, const Instance& SIZES>
 struct Kernel {
+  static constexpr int V_DIM = WHOLE_V_DIM < SLICE_COLUMNS ? WHOLE_V_DIM : SLICE_COLUMNS;
   static constexpr int BANDS = SIZES.tiles, KEYS = SIZES.keys;
   using Pipeline = StreamKeys<BANDS, KEYS>;
   using Scores = ScoreTile<VARIANT, Rows::Queries>;
@@ -31,7 +32,7 @@ struct Kernel {
             const Scores tile = {params, pipeline.tile(band), first_key, row_of(0)};
             const float scale = tile.adjust(scores[band]);
             view.hide(scores[band], band);
-            softmax[band].look_at(scores[band], scale);
+            softmax[band].look_at(scores[band], scale, params.scoring.most_lag);
             softmax[band].weigh(scores[band]);
             tile.drop_weights(scores[band]);
             softmax[band].rescale(out[band]);
@@ -44,7 +45,9 @@ struct Kernel {
       Blend blends[2];
       const QueryTile tile = pipeline.tile(band);
       blend_rows(params, tile, softmax[band], blends);
-      store_statistic(params, params.lse, tile, blends[0].lse, blends[1].lse);
+      if (V_DIM == WHOLE_V_DIM || params.is_last_slice) {
+        store_statistic(params, params.lse, tile, blends[0].lse, blends[1].lse);
+      }
       finish_out(params, tile, pipeline.item.sums.last_block, blends, Scores::gain(params),
                  out[band]);
       if (params.remainder.address) store_remainder<Element>(params, tile, out[band]);

@@ -1,6 +1,6 @@
 // A warp's products with tiles in shared memory.
 //
-// A warp holds BANDS bands of 16 rows, TILE_ROWS apart. Each load of a right operand serves all of
+// A warp holds BANDS bands of 16 rows. Each load of a right operand serves all of
 // them: with one band, shared memory is as busy as the tensor cores.
 #pragma once
 
@@ -10,14 +10,14 @@
 DEVICE int first_warp_row() { return threadIdx.x % 128 / 32 * 16; }
 
 // scores += left right^T, where `load_left(registers, column)` gives 16 columns of each band.
-template <class Element, int BANDS, int COLUMNS, int DIM, class LoadLeft>
-DEVICE void add_dots(float (&scores)[BANDS][COLUMNS / 2], LoadLeft load_left,
-                     Tile<COLUMNS, DIM> tile) {
+template <class Element, int BANDS, int N, int ROWS, int DIM, class LoadLeft>
+DEVICE void add_dots(float (&scores)[BANDS][N], LoadLeft load_left, Tile<ROWS, DIM> tile) {
+  constexpr int COLUMNS = 2 * N;
 #pragma unroll
   for (int column = 0; column < DIM; column += 16) {
     u32 addresses[COLUMNS / 16], left[4 * BANDS], right[COLUMNS / 4];
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 16; ++i) addresses[i] = tile.across(0, 16 * i, column);
+    for (int i = 0; i < COLUMNS / 16; ++i) addresses[i] = tile.across(16 * i, column);
     load_left(left, column);
     ldmatrices<false>(right, addresses);
 #pragma unroll
@@ -27,8 +27,8 @@ DEVICE void add_dots(float (&scores)[BANDS][COLUMNS / 2], LoadLeft load_left,
   }
 }
 
-// A left operand that is read from a tile each time.
-template <int BANDS, int ROWS, int DIM>
+// A left operand that is read from a tile, whose bands begin APART rows from each other.
+template <int BANDS, int APART, int ROWS, int DIM>
 struct BandsOfTile {
   Tile<ROWS, DIM> tile;
   int first_row;
@@ -37,65 +37,54 @@ struct BandsOfTile {
     u32 addresses[BANDS];
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
-      addresses[band] = tile.downwards(first_row, band * TILE_ROWS, column);
+      addresses[band] = tile.downwards(first_row, band * APART, column);
     }
     ldmatrices<false>(to, addresses);
   }
 };
 
-// A left operand of one band that is read once, and kept in registers.
-template <int DIM>
-struct KeptBand {
-  u32 registers[DIM / 4];
-
-  template <int ROWS>
-  DEVICE KeptBand(BandsOfTile<1, ROWS, DIM> band) {
-#pragma unroll
-    for (int column = 0; column < DIM; column += 16) band(registers + column / 4, column);
-  }
-
-  DEVICE void operator()(u32* to, int column) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) to[i] = registers[column / 4 + i];
-  }
-};
-
-template <int BANDS, int ROWS, int DIM>
-DEVICE BandsOfTile<BANDS, ROWS, DIM> bands_of(Tile<ROWS, DIM> tile, int first_row) {
+template <int BANDS, int APART = TILE_ROWS, int ROWS, int DIM>
+DEVICE BandsOfTile<BANDS, APART, ROWS, DIM> bands_of(Tile<ROWS, DIM> tile, int first_row) {
   return {tile, first_row};
 }
 
-// sums += left tile, where `load_left(registers, row)` gives each band's weights of 16 rows.
-template <class Element, int BANDS, int ROWS, int DIM, class LoadLeft>
-DEVICE void add_rows(float (&sums)[BANDS][DIM / 2], LoadLeft load_left, Tile<ROWS, DIM> tile) {
+// sums += left tile, for the tile's first DEPTH rows. `load_left(registers, row)` gives each band's
+// weights of 16 of them. Of SHARERS warps, each sums its own strips of columns.
+template <class Element, int DEPTH, int SHARERS, int BANDS, int N, int ROWS, int DIM,
+          class LoadLeft>
+DEVICE void add_rows(float (&sums)[BANDS][N], LoadLeft load_left, Tile<ROWS, DIM> tile, int share) {
+  static_assert(2 * N * SHARERS == DIM, "the sharers' sums must cover the tile's columns");
+  constexpr int STRIPS = N / 8, AT_ONCE = STRIPS % 4 == 0 ? 4 : STRIPS % 2 == 0 ? 2 : 1;
 #pragma unroll
-  for (int row = 0; row < ROWS; row += 16) {
+  for (int row = 0; row < DEPTH; row += 16) {
     u32 left[4 * BANDS];
     load_left(left, row);
 #pragma unroll
-    for (int column = 0; column < DIM; column += 64) {
-      u32 addresses[4], right[16];
+    for (int strip = 0; strip < STRIPS; strip += AT_ONCE) {
+      u32 addresses[AT_ONCE], right[4 * AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) addresses[i] = tile.downwards(0, row, column + 16 * i);
+      for (int i = 0; i < AT_ONCE; ++i) {
+        addresses[i] = tile.downwards_in_strip(share, row, 16 * SHARERS * (strip + i));
+      }
       ldmatrices<true>(right, addresses);
 #pragma unroll
       for (int band = 0; band < BANDS; ++band) {
-        mma<Element, 64>(sums[band] + column / 2, left + 4 * band, right);
+        mma<Element, 16 * AT_ONCE>(sums[band] + 8 * strip, left + 4 * band, right);
       }
     }
   }
 }
 
 // sums += weights tile, with the weights rounded to Element.
-template <class Element, int BANDS, int ROWS, int DIM>
-DEVICE void add_weighted(float (&sums)[BANDS][DIM / 2], const float (&weights)[BANDS][ROWS / 2],
+template <class Element, int BANDS, int N, int ROWS, int DIM>
+DEVICE void add_weighted(float (&sums)[BANDS][DIM / 2], const float (&weights)[BANDS][N],
                          Tile<ROWS, DIM> tile) {
-  u32 rounded[BANDS][ROWS / 4];
+  u32 rounded[BANDS][N / 2];
 #pragma unroll
   for (int band = 0; band < BANDS; ++band) to_operand<Element>(rounded[band], weights[band]);
   const auto load_left = [&](u32* to, int row) {
 #pragma unroll
     for (int i = 0; i < 4 * BANDS; ++i) to[i] = rounded[i / 4][row / 4 + i % 4];
   };
-  add_rows<Element>(sums, load_left, tile);
+  add_rows<Element, 2 * N, 1>(sums, load_left, tile, 0);
 }

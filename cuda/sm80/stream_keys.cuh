@@ -74,10 +74,15 @@ struct StreamKeys {
       for (int first = segment.start; first < segment.end; first += KEYS) {
         const View<KEYS> view(seen.start - first, seen.end - first);
         const bool meets = view.meets();
-        float products[BANDS][KEYS / 2] = {};
+        float products[BANDS][KEYS / 2];
         await_load();
         load(late, late_tensor, first, segment.end);
-        if (meets) start(products);
+        if (meets) {
+          // Only here do the zeros become operands of the first products, and cost nothing.
+#pragma unroll
+          for (int i = 0; i < BANDS * KEYS / 2; ++i) products[i / (KEYS / 2)][i % (KEYS / 2)] = 0;
+          start(products);
+        }
         await_load();
         if (first + KEYS < segment.end) load(early, early_tensor, first + KEYS, segment.end);
         if (meets) finish(products, first, view);

@@ -23,6 +23,15 @@ struct Tile {
 
   u32 address;  // A multiple of 128.
 
+  // The rows from a multiple of 8 on.
+  DEVICE Tile from_row(int row) const { return {address + row * 128}; }
+
+  // WIDTH columns from a multiple of 64 on.
+  template <int WIDTH>
+  DEVICE Tile<ROWS, WIDTH> columns(u32 first) const {
+    return {address + first * (2 * ROWS)};
+  }
+
   // Chunk `chunk + offset` of a row, for `chunk < 8` and an offset that shares no bit with it. With
   // a constant offset, all of a thread's addresses are a few registers plus constants.
   DEVICE u32 at(int row, int chunk, int offset) const {
@@ -30,19 +39,20 @@ struct Tile {
            offset / 8 * (ROWS * 128);
   }
 
-  // The whole block starts to copy the rows that `row_at(index)` gives, with zeros past `dim`.
+  // THREADS threads start to copy the rows that `row_at(index)` gives, with zeros past `dim`.
   template <int THREADS, class RowAt>
   DEVICE void load(u32 dim, RowAt row_at) const {
     constexpr int ROWS_AT_ONCE = THREADS / 8;
     static_assert(ROWS % ROWS_AT_ONCE == 0 || ROWS < ROWS_AT_ONCE);
-    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+    const int row = threadIdx.x % THREADS / 8, chunk = threadIdx.x % 8;
     if (ROWS < ROWS_AT_ONCE && row >= ROWS) return;
 #pragma unroll
     for (int later = 0; later < ROWS; later += ROWS_AT_ONCE) {
       const Row from = row_at(row + later);
+      const uint4* own = reinterpret_cast<const uint4*>(from.address) + chunk;
 #pragma unroll
       for (int offset = 0; offset < DIM / 8; offset += 8) {
-        cp_async<16>(at(row, chunk, offset) + later * 128, from.address + 16 * (chunk + offset),
+        cp_async<16>(at(row, chunk, offset) + later * 128, own + offset,
                      from.real && 8 * u32(chunk + offset) < dim);
       }
     }
@@ -52,7 +62,7 @@ struct Tile {
   template <int THREADS>
   DEVICE void load_keys(const Tensor& tensor, u32 head, int first, int end) const {
     // Stepping from one of the thread's rows to the next takes fewer registers than indexing.
-    const int own = threadIdx.x / 8;
+    const int own = threadIdx.x % THREADS / 8;
     char* next = address_of<char>(tensor, u32(first + own), head);
     load<THREADS>(tensor.dim, [&](int row) {
       const Row found = {next, row - own < end - (first + own)};
@@ -97,8 +107,12 @@ struct Tile {
   DEVICE u32 downwards(int first, int row, int column) const {
     return at(first + lane() % 16, lane() / 16, column / 8) + row * 128;
   }
-  DEVICE u32 across(int first_column, int row, int column) const {
-    return at(lane() / 16 * 8 + lane() % 8, first_column / 8 + lane() / 8 % 2, column / 8) +
-           row * 128;
+  // `column` counts from the strip's first, and shares no bit with it.
+  DEVICE u32 downwards_in_strip(int strip, int row, int column) const {
+    const u32 earlier_panels = strip / 4 * (ROWS * 128);
+    return at(lane() % 16, strip % 4 * 2 + lane() / 16, column / 8) + earlier_panels + row * 128;
+  }
+  DEVICE u32 across(int row, int column) const {
+    return at(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2, column / 8) + row * 128;
   }
 };

@@ -39,8 +39,10 @@ struct View {
 
   DEVICE bool meets() const { return __any_sync(ALL_LANES, start < end); }
 
+  DEVICE bool hides_any() const { return !__all_sync(ALL_LANES, end - start == COLUMNS); }
+
   DEVICE void hide(float (&scores)[COLUMNS / 2], int band) const {
-    if (__all_sync(ALL_LANES, end - start == COLUMNS)) return;
+    if (!hides_any()) return;
     const auto seen = [&](int half) {
       const int ends = __shfl_sync(ALL_LANES, start | end << 8, 16 * band + 8 * half + lane() / 4);
       return Interval{ends & 0xFF, ends >> 8};

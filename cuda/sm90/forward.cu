@@ -13,8 +13,9 @@
 
 namespace {
 
-template <class Element, int QK_DIM, int V_DIM, Variant VARIANT, const Instance& SIZES>
+template <class Element, int QK_DIM, int WHOLE_V_DIM, Variant VARIANT, const Instance& SIZES>
 struct Kernel {
+  static constexpr int V_DIM = WHOLE_V_DIM < SLICE_COLUMNS ? WHOLE_V_DIM : SLICE_COLUMNS;
   using Loader = ForwardLoader<QK_DIM, V_DIM, SIZES>;
   using Keys = typename Loader::Keys;
   using Values = typename Loader::Values;
@@ -81,7 +82,7 @@ struct Kernel {
           if (step.is_masked) mask.hide(scores);
           k.release();
           if (passes_turn) pass_turn(group);
-          softmax.look_at(scores, scale);
+          softmax.look_at(scores, scale, params.scoring.most_lag);
         };
         bool has_keys;
         const auto weigh = [&](auto& scores) {
@@ -102,10 +103,10 @@ struct Kernel {
           look_at(scores, false);
           weigh(scores);
         };
-        if (step.keys <= 32) {
+        if (KEYS > 32 && step.keys <= 32) {
           first_step(Constant<32>());
         } else if (KEYS > 64 && step.keys <= 64) {
-          first_step(Constant<64>());
+          first_step(Constant<(KEYS > 64 ? 64 : KEYS)>());
         } else {
           first_step(Constant<KEYS>());
         }
@@ -143,7 +144,9 @@ struct Kernel {
       typename Loader::OutTile{q.address}.template write<Element>(out);
       owned.hand_over_results();
       // These come last, or the fence would wait for them.
-      store_statistic(params, params.lse, tile, blends[0].lse, blends[1].lse);
+      if (V_DIM == WHOLE_V_DIM || params.is_last_slice) {
+        store_statistic(params, params.lse, tile, blends[0].lse, blends[1].lse);
+      }
       if (tile.end > job.first_remainder && params.remainder.address)
         store_remainder<Element>(params, tile, out);
       __syncwarp();  // Or ptxas takes this loop for divergent, and uses no uniform registers in it.

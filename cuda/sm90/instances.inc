@@ -21,6 +21,10 @@ FORWARD(256, 256, plain, .tiles = 2, .keys = 80, .warps = 12, .kib = 227,
         .query_slots = 1, .key_slots = 2, .value_slots = 2)
 FORWARD(256, 256, general, .tiles = 2, .keys = 80, .warps = 12, .kib = 227,
         .query_slots = 1, .key_slots = 2, .value_slots = 2)
+FORWARD(512, 512, plain, .tiles = 2, .keys = 32, .warps = 12, .kib = 227,
+        .query_slots = 1, .key_slots = 2, .value_slots = 2)
+FORWARD(512, 512, general, .tiles = 2, .keys = 32, .warps = 12, .kib = 227,
+        .query_slots = 1, .key_slots = 2, .value_slots = 2)
 
 // At head dim 192 dK and dV leave a score group too few registers for the options, so that variant
 // runs on the rows for 256.
@@ -45,3 +49,10 @@ BACKWARD_FUSED(256, 256, plain, .tiles = 1, .keys = 64, .warps = 16, .kib = 227,
 BACKWARD_FUSED(256, 256, general, .tiles = 1, .keys = 64, .warps = 16, .kib = 227,
                .query_slots = 2, .key_slots = 1, .value_slots = 1, .d_out_slots = 1, .stage_slots = 3,
                .score_groups = 1, .score_keys = 64, .score_registers = 160, .gradient_registers = 160)
+
+// At head dim 512 the registers hold dK and dV of 32 keys, which is too few for wgmma. These are
+// sm_80's kernel.
+BACKWARD_ROOMY(512, 512, plain, .tiles = 1, .keys = 32, .warps = 8, .kib = 201,
+               .step_rows = 64, .key_sharers = 4, .score_columns = 16, .query_slots = 1)
+BACKWARD_ROOMY(512, 512, general, .tiles = 1, .keys = 32, .warps = 8, .kib = 201,
+               .step_rows = 64, .key_sharers = 4, .score_columns = 16, .query_slots = 1)

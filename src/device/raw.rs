@@ -64,6 +64,12 @@ impl Raw {
         Self { address: self.address_of(0, heads.start), heads: heads.len(), ..self }
     }
 
+    pub fn slice_dim(self, columns: Range<usize>) -> Self {
+        debug_assert!(columns.end <= self.dim);
+        let address = self.address + (columns.start * self.dtype.size()) as u64;
+        Self { address, dim: columns.len(), ..self }
+    }
+
     /// Swaps the first two axes.
     pub fn transposed(self) -> Self {
         let Self { rows, heads, row_stride, head_stride, .. } = self;

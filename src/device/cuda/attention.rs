@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 
 use super::family::{Call, Role};
 use super::gpu::{Gpu, Loaded};
-use super::params::{AttentionParams, Packing, Scoring, Tensor};
+use super::params::{AttentionParams, Packing, SLICE_COLUMNS, Scoring, Tensor};
 use super::scratch::{Counters, Scratch};
 use super::small;
 use super::tiles::{BlockLists, List, Lists, RowList, Shape, Tiling};
@@ -16,6 +16,9 @@ use crate::{Result, limits};
 
 /// Kernels count claims in 32 bits, and each block draws a few more than it uses.
 const MOST_CLAIMS: usize = 1 << 31;
+
+/// Weights of up to 2^8 still fit in f16.
+const MOST_LAG: f32 = 8.0;
 
 pub(super) struct Attention {
     gpu: Gpu,
@@ -36,7 +39,7 @@ pub(super) struct Attention {
 
 impl Attention {
     pub fn new(gpu: Gpu, problem: &Problem) -> Result<Self> {
-        let rows = gpu.family.rows_for(problem)?;
+        let rows = gpu.rows_for(problem)?;
         let shape = Shape::new(problem, rows[0].dims, Tiling::of(&rows), gpu.properties);
         let mut lists = Lists::new(problem, &shape)?;
         for block in &lists.blocks {
@@ -63,6 +66,7 @@ impl Attention {
             scoring: Scoring {
                 query_tokens: tables.address() + query_tokens,
                 scale: problem.scale,
+                most_lag: MOST_LAG,
                 softcap: problem.softcap.unwrap_or(0.0),
                 scale_over_softcap: problem.softcap.map_or(0.0, |cap| problem.scale / cap),
                 ..Zeroable::zeroed()
@@ -125,11 +129,11 @@ impl Attention {
         let kv_heads = operands.k.heads;
         let heads = match role {
             Role::Forward | Role::BackwardQueries => kv_heads * params.packing.parts as usize,
-            Role::BackwardKeys | Role::BackwardFused => kv_heads,
+            Role::BackwardFused => kv_heads,
         };
         let Gpu { driver, family, properties, .. } = &self.gpu;
         let free = properties.multiprocessors.saturating_sub(operands.spare_multiprocessors);
-        let grid = family.grid(list.len() * heads, list.is_of_short_items, free.max(1));
+        let grid = family.grid(loaded.row, list.len() * heads, list.is_of_short_items, free.max(1));
         params.work = list.at(self.tables.address(), heads as u32);
         params.work.draws = self.counters.address();
         params.work.last_draw = grid.draws as u32 - 1;
@@ -189,16 +193,24 @@ impl Prepared for Attention {
 
     unsafe fn forward(&self, stream: Stream, launch: &Forward) -> Result<()> {
         let operands = &launch.operands;
-        let params = AttentionParams {
-            out: launch.out.into(),
-            remainder: Tensor::if_present(launch.remainder),
-            lse: launch.lse.into(),
-            sinks: launch.sinks.unwrap_or(0),
-            ..self.params(operands, &self.forward_scratch)
-        };
-        let list = &self.blocks[operands.block].forward;
-        // SAFETY: the caller's.
-        unsafe { self.launch(stream, Role::Forward, list, operands, params) }
+        let (list, v_dim) = (&self.blocks[operands.block].forward, operands.v.dim);
+        for (slice, first) in (0..v_dim).step_by(SLICE_COLUMNS as usize).enumerate() {
+            let end = v_dim.min(first + SLICE_COLUMNS as usize);
+            let remainder = launch.remainder.map(|bytes| bytes.slice_dim(first / 2..end / 2));
+            let params = AttentionParams {
+                v: operands.v.slice_dim(first..end).into(),
+                out: launch.out.slice_dim(first..end).into(),
+                remainder: Tensor::if_present(remainder),
+                lse: launch.lse.into(),
+                sinks: launch.sinks.unwrap_or(0),
+                query_sums: operands.scratch + (slice * self.forward_scratch.slice_bytes) as u64,
+                is_last_slice: (end == v_dim).into(),
+                ..self.params(operands, &self.forward_scratch)
+            };
+            // SAFETY: the caller's.
+            unsafe { self.launch(stream, Role::Forward, list, operands, params)? };
+        }
+        Ok(())
     }
 
     unsafe fn backward(&self, stream: Stream, launch: &Backward) -> Result<()> {
@@ -226,7 +238,8 @@ impl Prepared for Attention {
                 return self.launch(stream, Role::BackwardFused, &lists.keys, operands, params);
             };
             self.launch(stream, Role::BackwardQueries, queries, operands, params)?;
-            self.launch(stream, Role::BackwardKeys, &lists.keys, operands, params)
+            let without_d_q = AttentionParams { d_q: Tensor::default(), ..params };
+            self.launch(stream, Role::BackwardFused, &lists.keys, operands, without_d_q)
         }
     }
 }

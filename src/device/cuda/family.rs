@@ -10,10 +10,8 @@ use crate::{DType, Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     Forward,
-    /// The split backward pass's dQ.
+    /// The split backward pass's dQ. The fused kernel then computes only dK and dV.
     BackwardQueries,
-    /// The split backward pass's dK and dV.
-    BackwardKeys,
     BackwardFused,
 }
 
@@ -55,6 +53,8 @@ impl Variant {
 /// A row of a family's `instances.inc`. It stands for two kernels, in bf16 and f16.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Row {
+    /// The table's macro, which is part of the kernels' names.
+    name: &'static str,
     pub role: Role,
     /// Of QK and V. Narrower heads run on it too, filled with zeros.
     pub dims: [usize; 2],
@@ -68,6 +68,8 @@ const UNUSED: Instance = Instance {
     warps: 0,
     kib: 0,
     step_rows: 0,
+    key_sharers: 0,
+    score_columns: 0,
     query_slots: 0,
     key_slots: 0,
     value_slots: 0,
@@ -82,13 +84,14 @@ const UNUSED: Instance = Instance {
 macro_rules! table {
     (@ FORWARD) => { Role::Forward };
     (@ BACKWARD_QUERIES) => { Role::BackwardQueries };
-    (@ BACKWARD_KEYS) => { Role::BackwardKeys };
     (@ BACKWARD_FUSED) => { Role::BackwardFused };
+    (@ BACKWARD_ROOMY) => { Role::BackwardFused };
     (@ plain) => { Variant::Plain };
     (@ narrow) => { Variant::Narrow };
     (@ general) => { Variant::General };
     ($($role:ident($qk:literal, $v:literal, $variant:ident $(, .$field:ident = $size:literal)*))*) => {
         &[$(Row {
+            name: stringify!($role),
             role: table!(@ $role),
             dims: [$qk, $v],
             variant: table!(@ $variant),
@@ -152,44 +155,41 @@ impl Family {
         let holding = dims.filter(|&[qk, v]| whole_vectors && qk_dim <= qk && v_dim <= v);
         holding.min().ok_or_else(|| {
             Error::Unsupported(format!(
-                "head dims {qk_dim} (QK) and {v_dim} (V): on a GPU each must be a multiple of 8, up to 256"
+                "head dims {qk_dim} (QK) and {v_dim} (V): on a GPU each must be a multiple of 8, up to 512"
             ))
         })
     }
 
-    /// The rows that can run `problem`, at most one for each role.
+    /// The rows that can run `problem`, the fastest for each role first.
     pub(super) fn rows_for(self, problem: &Problem) -> Result<Vec<&'static Row>> {
         let variant = Variant::of(problem);
         let dims = self.dims_for([problem.qk_dim, problem.v_dim], variant)?;
         let rows_of = |variant| {
             self.table().iter().filter(move |row| (row.dims, row.variant) == (dims, variant))
         };
-        let instead = |row: &Row| {
-            let narrow = rows_of(Variant::Narrow).find(|narrow| narrow.role == row.role);
-            narrow.filter(|narrow| variant == Variant::Plain && narrow.suits_window(problem))
-        };
-        Ok(rows_of(variant).map(|row| instead(row).unwrap_or(row)).collect())
+        let narrow = rows_of(Variant::Narrow).filter(|row| row.suits_window(problem));
+        Ok(narrow.filter(|_| variant == Variant::Plain).chain(rows_of(variant)).collect())
     }
 
     /// Such as `sm90_forward_bf16_128_plain`.
     pub(super) fn kernel_name(self, row: &Row, dtype: DType) -> String {
-        let role = match row.role {
-            Role::Forward => "forward",
-            Role::BackwardQueries => "backward_queries",
-            Role::BackwardKeys => "backward_keys",
-            Role::BackwardFused => "backward_fused",
-        };
-        format!("{self:?}_{role}_{dtype}_{}_{:?}", row.dims[0], row.variant).to_lowercase()
+        format!("{self:?}_{}_{dtype}_{}_{:?}", row.name, row.dims[0], row.variant).to_lowercase()
+    }
+
+    /// The family whose source a row's kernels are compiled from.
+    fn source_of(self, row: &Row) -> Self {
+        if row.name == "BACKWARD_ROOMY" { Self::Sm80 } else { self }
     }
 
     /// For a list with `claims` over all heads.
     pub(super) fn grid(
         self,
+        row: &Row,
         claims: usize,
         is_of_short_items: bool,
         multiprocessors: usize,
     ) -> Grid {
-        match self {
+        match self.source_of(row) {
             // A block takes one item and ends, which also lets transfers in between.
             Self::Sm80 => Grid { blocks: claims, claims_in_draw: 1, draws: claims },
             // A block fills its multiprocessor, and draws until it finds a claim that is no item.
@@ -210,7 +210,7 @@ impl Family {
         let launch = |parameter| unsafe {
             driver.launch(call.stream, call.kernel, call.blocks, call.row.threads(), parameter)
         };
-        match self {
+        match self.source_of(call.row) {
             Self::Sm80 => launch(bytemuck::bytes_of(call.params)),
             Self::Sm90 => launch(bytemuck::bytes_of(&sm90::with_maps(driver, call)?)),
         }

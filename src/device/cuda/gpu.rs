@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::attention::Attention;
 use super::driver::{Driver, Family, Kernel, Properties};
-use super::family::{Row, Variant};
+use super::family::{Role, Row, Variant};
 use super::params::{self, TYPE_BF16, TYPE_F16, TYPE_F32, Tensor};
 use super::small::{self, SmallKernel};
 use crate::device::kernels::{
@@ -53,6 +53,20 @@ impl Gpu {
             small[kernel as usize] = driver.kernel(family, name, shared_memory)?;
         }
         Ok(Self { properties: driver.properties(), driver, family, small })
+    }
+
+    /// For each role, the fastest row that can run `problem` in this GPU's shared memory.
+    pub fn rows_for(&self, problem: &Problem) -> Result<Vec<&'static Row>> {
+        let (rows, room) = (self.family.rows_for(problem)?, self.properties.shared_memory);
+        let first_for =
+            |role| rows.iter().copied().find(|row| row.role == role && row.shared_memory() <= room);
+        match [Role::Forward, Role::BackwardQueries, Role::BackwardFused].map(first_for) {
+            found @ [Some(_), _, Some(_)] => Ok(found.into_iter().flatten().collect()),
+            _ => Err(Error::Unsupported(format!(
+                "head dim {} with {room} bytes of shared memory for a block",
+                problem.qk_dim.max(problem.v_dim)
+            ))),
+        }
     }
 
     /// A plan serves both types, so both are loaded.

@@ -3,6 +3,7 @@
 pub const TILE_ROWS: u32 = 64;
 pub const UNIT_ROWS: u32 = 16;
 pub const KEY_WARPS: u32 = 8;
+pub const SLICE_COLUMNS: u32 = 256;
 pub const MAP_ROWS: u32 = 1073741824;
 pub const SMALL_KERNEL_THREADS: u32 = 256;
 pub const SINK_GRADIENT_THREADS: u32 = 1024;
@@ -18,6 +19,8 @@ pub struct Instance {
     pub warps: ::std::os::raw::c_int,
     pub kib: ::std::os::raw::c_int,
     pub step_rows: ::std::os::raw::c_int,
+    pub key_sharers: ::std::os::raw::c_int,
+    pub score_columns: ::std::os::raw::c_int,
     pub query_slots: ::std::os::raw::c_int,
     pub key_slots: ::std::os::raw::c_int,
     pub value_slots: ::std::os::raw::c_int,
@@ -147,7 +150,7 @@ pub struct Scoring {
     pub dropout_threshold: u32,
     pub dropout_gain: f32,
     pub first_head: u32,
-    pub __bindgen_padding_0: [u8; 4usize],
+    pub most_lag: f32,
 }
 #[repr(C)]
 #[repr(align(32))]
@@ -178,7 +181,10 @@ pub struct AttentionParams {
     pub keys: ::std::os::raw::c_int,
     pub block: ::std::os::raw::c_int,
     pub sums_deltas: u32,
-    pub __bindgen_padding_1: [u8; 24usize],
+    pub is_last_slice: u32,
+    pub __bindgen_padding_1: [u8; 4usize],
+    pub max_logits: u64,
+    pub __bindgen_padding_2: [u8; 8usize],
 }
 #[repr(C)]
 #[repr(align(128))]

@@ -1,12 +1,14 @@
 //! Where the arrays of `AttentionParams` lie: sums in a call's scratch, and counters in the plan.
 
-use super::params::{KEY_WARPS, UNIT_ROWS};
+use super::params::{KEY_WARPS, SLICE_COLUMNS, UNIT_ROWS};
 use super::tiles::{Lists, Shape};
 use crate::device::kernels::Pass;
 
 /// The sums of queries come first, and those of keys after them.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Scratch {
+    /// Of the sums of one slice of out.
+    pub slice_bytes: usize,
     pub key_sums: u64,
     pub bytes: usize,
 }
@@ -22,7 +24,8 @@ impl Scratch {
             Pass::Backward => [rows * qk_dim, cut_keys * (qk_dim + v_dim)],
         }
         .map(|floats| floats * size_of::<f32>());
-        Self { key_sums: of_queries as u64, bytes: of_queries + of_keys }
+        let slice_bytes = of_queries / v_dim.div_ceil(SLICE_COLUMNS as usize);
+        Self { slice_bytes, key_sums: of_queries as u64, bytes: of_queries + of_keys }
     }
 }
 

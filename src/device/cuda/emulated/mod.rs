@@ -20,16 +20,21 @@ use super::driver::{Driver, Family, Kernel, Properties, TensorMapBytes, TensorMa
 use crate::device::runtime::{Event, Place, Runtime, Stream};
 use crate::{Error, Result};
 
-const SEED_VARIABLE: &str = "RINGATTN_EMULATOR_SEED";
-
 /// Of all devices, because one may wait for another's.
 static EVENTS: Mutex<BTreeMap<usize, Point>> = Mutex::new(BTreeMap::new());
 
 pub(crate) fn open(family: Family) -> Result<Arc<dyn Driver>> {
-    let seed = std::env::var(SEED_VARIABLE).map_or(Ok(0), |text| {
-        text.parse().map_err(|_| Error::invalid(SEED_VARIABLE, text, "a whole number"))
-    })?;
-    Ok(Arc::new(Emulated::new(family, seed)))
+    let mut gpu = Emulated::new(family, setting("RINGATTN_EMULATOR_SEED")?.unwrap_or(0));
+    if let Some(kib) = setting("RINGATTN_EMULATOR_SHARED_KIB")? {
+        gpu.shared_memory = (kib as usize) << 10;
+    }
+    Ok(Arc::new(gpu))
+}
+
+fn setting(name: &'static str) -> Result<Option<u64>> {
+    let parse =
+        |text: String| text.parse().map_err(|_| Error::invalid(name, text, "a whole number"));
+    std::env::var(name).ok().map(parse).transpose()
 }
 
 /// Names a device, a stream or an event.
@@ -46,6 +51,7 @@ struct Emulated {
     /// Also the handle of the caller's stream.
     id: usize,
     family: Family,
+    shared_memory: usize,
     fault: Fault,
     streams: Mutex<BTreeMap<usize, Arc<Queue>>>,
     /// Chooses the order of lanes, warps and streams.
@@ -56,7 +62,16 @@ impl Emulated {
     fn new(family: Family, seed: u64) -> Self {
         let (id, fault) = (new_handle(), Fault::default());
         let streams = Mutex::new([(id, Queue::new(&fault))].into());
-        Self { id, family, fault, streams, random: Mutex::new(ChaCha8Rng::seed_from_u64(seed)) }
+        // The least of the GPUs that each family serves.
+        let shared_memory = if family == Family::Sm80 { 99 << 10 } else { 227 << 10 };
+        Self {
+            id,
+            family,
+            shared_memory,
+            fault,
+            streams,
+            random: Mutex::new(ChaCha8Rng::seed_from_u64(seed)),
+        }
     }
 
     fn queue(&self, stream: Stream) -> Result<Arc<Queue>> {
@@ -184,13 +199,12 @@ impl Runtime for Emulated {
 }
 
 impl Driver for Emulated {
-    /// Each family gets the least shared memory of the GPUs that it serves.
     fn properties(&self) -> Properties {
-        let (compute_capability, shared_memory, l2_bytes) = match self.family {
-            Family::Sm80 => ((8, 6), 99 << 10, 6 << 20),
-            Family::Sm90 => ((9, 0), 227 << 10, 50 << 20),
+        let (compute_capability, l2_bytes) = match self.family {
+            Family::Sm80 => ((8, 6), 6 << 20),
+            Family::Sm90 => ((9, 0), 50 << 20),
         };
-        let multiprocessors = ffi::MULTIPROCESSORS;
+        let (multiprocessors, shared_memory) = (ffi::MULTIPROCESSORS, self.shared_memory);
         Properties { compute_capability, multiprocessors, shared_memory, l2_bytes }
     }
 

@@ -30,8 +30,7 @@ impl Tiling {
             forward: sizes(Role::Forward).unwrap_or_default(),
             backward_queries: sizes(Role::BackwardQueries),
             has_fused: row(Role::BackwardFused).is_some(),
-            keys: sizes(Role::BackwardFused).or(sizes(Role::BackwardKeys)).unwrap_or_default().keys
-                as u32,
+            keys: sizes(Role::BackwardFused).unwrap_or_default().keys as u32,
             // As in cuda/sm90/backward_fused.cu.
             sums_deltas: row(Role::BackwardFused)
                 .is_some_and(|row| row.sizes.score_keys == row.sizes.keys),

@@ -1,0 +1,245 @@
+// dQ, dK and dV in five products. A block owns KEYS keys of one KV head, and the query tiles of its
+// whole group stream past, ROWS rows to a step:
+//
+//   barrier | S = K Q^T   dP = V dO^T   P, dS | barrier | dV += P dO   dK += dS Q | dQ += dS^T K
+//           |           KEYS × ROWS           |         |       KEYS × dim        |  ROWS × dim
+//
+// Each 16 or 32 keys belong to SHARERS warps. Those split the columns of S, trade P and dS through
+// shared memory, and then split the columns of dK and dV. A warp that has its keys to itself goes
+// straight on to dK and dV, before the barrier. All warps split dQ.
+//
+// Without an address for dQ it computes the others alone, as the second half of the split pass.
+#pragma once
+
+#include "common/finish_keys.cuh"
+#include "common/scores.cuh"
+#include "sm80/query_steps.cuh"
+#include "sm80/step_gradient.cuh"
+#include "sm80/view.cuh"
+
+template <class Element, int QK_DIM, int V_DIM, Variant VARIANT, const Instance& SIZES>
+struct WarpBackward {
+  static constexpr int WARPS = SIZES.warps, THREADS = 32 * WARPS, SHARERS = SIZES.key_sharers;
+  static constexpr int KEYS = SIZES.keys, ROWS = SIZES.step_rows, SLOTS = SIZES.query_slots;
+  static constexpr int COLUMNS = SIZES.score_columns;
+  // Of 16 keys, in a warp.
+  static constexpr int BANDS = KEYS * SHARERS / WARPS / 16;
+  // With a second slot, rows load during a whole step, and one step flows into the next.
+  static constexpr bool OVERLAPS = SLOTS == 2;
+  static_assert(!OVERLAPS || (WARPS == 8 && SHARERS * COLUMNS == ROWS),
+                "each warp must post once, and both halves of the block");
+  static_assert(WARPS <= KEY_WARPS, "each warp needs a counter for its part of dK and dV");
+  static_assert(COLUMNS == 16 || COLUMNS == 32, "a slot has one flag for each 32 rows");
+
+  using Step = QueryStep<ROWS>;
+  using Slot = QuerySlot<ROWS, QK_DIM, V_DIM, THREADS, OVERLAPS ? THREADS / 2 : THREADS>;
+  using Scores = ScoreTile<VARIANT, Rows::Keys>;
+  using Products = float[BANDS][COLUMNS / 2];
+  using KeyGradient = float[BANDS][QK_DIM / SHARERS / 2];
+  using ValueGradient = float[BANDS][V_DIM / SHARERS / 2];
+  using QueryGradient = StepGradient<Element, QK_DIM, KEYS, ROWS, WARPS>;
+
+  // Offsets in shared memory, after the destinations. Those take the place of the claim.
+  static constexpr u32 K = 128, V = K + Tile<KEYS, QK_DIM>::BYTES;
+  static constexpr u32 FIRST_SLOT = V + Tile<KEYS, V_DIM>::BYTES;
+  static constexpr u32 D_S = FIRST_SLOT + SLOTS * Slot::BYTES,
+                       P = D_S + Exchange<KEYS, ROWS>::BYTES;
+  static_assert(Destinations::BYTES <= K, "the destinations overlap the keys");
+  static_assert(P + (SHARERS > 1 ? P - D_S : 0) <= SIZES.kib << 10, "`kib` is too small");
+
+  static DEVICE Tile<KEYS, QK_DIM> k() { return {shared_base() + K}; }
+  static DEVICE Tile<KEYS, V_DIM> v() { return {shared_base() + V}; }
+  static DEVICE Exchange<KEYS, ROWS> p() { return {shared_base() + P}; }
+  static DEVICE Exchange<KEYS, ROWS> d_s() { return {shared_base() + D_S}; }
+  static DEVICE Slot slot_of(u32 count) {
+    return {shared_base() + FIRST_SLOT + count % SLOTS * Slot::BYTES};
+  }
+  static DEVICE Destinations destinations() { return {shared_base()}; }
+
+  // Sharers are neighbours, so that a short document's warps have a scheduler each.
+  static DEVICE int warp() { return threadIdx.x / 32; }
+  static DEVICE int share() { return warp() % SHARERS; }
+  static DEVICE int first_key() { return warp() / SHARERS * BANDS * 16; }
+
+  static DEVICE void run(const AttentionParams& params) {
+    const Packing& packing = params.packing;
+    const Claim claim = claim_for_block(params.work);
+    const KeyItem item = entry_of<KeyItem>(params.work.items, claim.item);
+    k().template load_keys<THREADS>(params.k, claim.head, item.first_row, item.end_row);
+    v().template load_keys<THREADS>(params.v, claim.head, item.first_row, item.end_row);
+    Step next = Step::first_of(params, claim, item.first_segment);
+    slot_of(0).start_load(params, next);
+    if (OVERLAPS) {
+      slot_of(0).finish_load(params, next);
+      bar_sync(WHOLE_BLOCK, THREADS);
+      announce_step_end();
+    }
+
+    // These wait for global memory, so each has a warp that loads nothing.
+    const bool has_d_q = params.d_q.address != nullptr;
+    const bool awaits = has_d_q && threadIdx.x == 64, hands_on = has_d_q && threadIdx.x == 96;
+    KeyGradient d_k = {};
+    ValueGradient d_v = {};
+    u32 count = 0;  // Of steps.
+#pragma unroll 1
+    while (next.visit >= 0) {
+      const int visit = next.visit, key = item.first_row + first_key() + lane() % (16 * BANDS);
+      const Interval seen =
+          find_interval(params.work, entry_of<Visit>(params.work.segments, visit).segment, key);
+#pragma unroll 1
+      for (; next.visit == visit; ++count) {
+        const Step step = next;
+        const Slot slot = slot_of(count), next_slot = slot_of(count + 1);
+        const Interval columns = step.rows_of(packing, seen);
+        if (!OVERLAPS) {
+          slot.finish_load(params, step);
+          bar_sync(WHOLE_BLOCK, THREADS);  // The slot is full, and the last step is over.
+          if (hands_on && count > 0) destinations().close(params, count - 1);
+        }
+        next = step.next(params, claim);
+        if (awaits) destinations().template open<QK_DIM>(params, step, count);
+        if (OVERLAPS && next.visit >= 0) next_slot.start_load(params, next);
+
+#pragma unroll 1
+        for (int column = share() * COLUMNS; column < ROWS; column += SHARERS * COLUMNS) {
+          const View<COLUMNS> view(columns.start - column, columns.end - column);
+          Products weights = {}, gradients = {};
+          const auto post = [&] {
+            if (OVERLAPS) await_step_end();  // The last step's dQ has read dS.
+#pragma unroll
+            for (int band = 0; band < BANDS; ++band) {
+              const int row = first_key() + 16 * band;
+              if (SHARERS > 1) p().template write<Element>(row, column, weights[band]);
+              d_s().template write<Element>(row, column, gradients[band]);
+            }
+          };
+          if (view.meets()) {
+            const Scores tile = {params, step.tile(packing), item.first_row,
+                                 first_key() + lane() / 4, step.row + column};
+            score(weights, gradients, tile, slot, column, view);
+            post();
+            if constexpr (SHARERS == 1) {
+              add_weighted<Element>(d_v, weights, slot.d_out().from_row(column));
+              add_weighted<Element>(d_k, gradients, slot.q().from_row(column));
+            }
+          } else {
+            post();
+          }
+        }
+        if (OVERLAPS && hands_on && count > 0) destinations().close(params, count - 1);
+
+        if constexpr (SHARERS > 1) {
+          bar_sync(FIRST_SHARERS + warp() / SHARERS, 32 * SHARERS);  // Their P and dS are whole.
+          if (View<ROWS>(columns.start, columns.end).meets()) {
+            add_for_keys(d_v, p(), slot.d_out());
+            add_for_keys(d_k, d_s(), slot.q());
+          }
+        }
+
+        if (OVERLAPS && next.visit >= 0) next_slot.finish_load(params, next);
+        bar_sync(WHOLE_BLOCK, THREADS);  // dS is whole, the slot is free, and the sums are ours.
+        if (!OVERLAPS && next.visit >= 0) next_slot.start_load(params, next);
+        if (has_d_q) QueryGradient::add(params, d_s(), k(), destinations(), count);
+        if (OVERLAPS) announce_step_end();
+      }
+    }
+
+    OVERLAPS ? await_step_end() : bar_sync(WHOLE_BLOCK, THREADS);  // The last sums are stored.
+    if (hands_on) destinations().close(params, count - 1);
+    finish_keys(params, claim, d_k, d_v);
+  }
+
+ private:
+  // Named barriers.
+  static constexpr int WHOLE_BLOCK = 1, STEP_ENDS = 2, FIRST_SHARERS = 4;
+
+  // A barrier in two halves, so that no warp waits long. Each half of the block tells the other.
+  static DEVICE void announce_step_end() { bar_arrive(STEP_ENDS + 1 - warp() / 4, THREADS); }
+  static DEVICE void await_step_end() { bar_sync(STEP_ENDS + warp() / 4, THREADS); }
+
+  // Computes P and dS for the warp's keys and the slot's rows from `column` on.
+  static DEVICE void score(Products& weights, Products& gradients, Scores tile, Slot slot,
+                           int column, View<COLUMNS> view) {
+    const auto statistics = [&](int i) { return slot.statistics(column, i); };
+    add_dots<Element>(weights, bands_of<BANDS, 16>(k(), first_key()), slot.q().from_row(column));
+    typename Scores::template Shaping<COLUMNS / 2> shapings[BANDS];
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band, tile.row += 16)
+      shapings[band] = tile.shape(weights[band]);
+    float factor = shapings[0].scale * LOG2_E;
+    if (const bool extreme = slot.has_extreme_lse(column); extreme | view.hides_any()) {
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        view.hide(weights[band], band);
+        factor = prepare_exponents(weights[band], shapings[0].scale, extreme, statistics);
+      }
+    }
+
+    // No branch lies between the exponentials and dP, so ptxas interleaves them.
+#pragma unroll
+    for (auto& band : weights) to_probabilities(band, factor, statistics);
+    add_dots<Element>(gradients, bands_of<BANDS, 16>(v(), first_key()),
+                      slot.d_out().from_row(column));
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      tile.differentiate(weights[band], gradients[band], shapings[band], statistics);
+    }
+  }
+
+  static DEVICE Claim claim_for_block(const Work& work) {
+    if (warp() == 0) {
+      const Claim claim = Claims().next(work);
+      if (lane() == 0) store_shared(shared_base(), claim);
+    }
+    __syncthreads();
+    return load_shared<Claim>(shared_base());
+  }
+
+  template <int DIM>
+  static DEVICE void add_for_keys(float (&sums)[BANDS][DIM / SHARERS / 2],
+                                  Exchange<KEYS, ROWS> weights, Tile<ROWS, DIM> tile) {
+    const auto load_weights = [&](u32* to, int column) {
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        weights.read_by_keys(to + 4 * band, first_key() + 16 * band, column);
+      }
+    };
+    add_rows<Element, ROWS, SHARERS>(sums, load_weights, tile, share());
+  }
+
+  // Adds the item's other pieces, and writes dK and dV if this one is the last.
+  static DEVICE void finish_keys(const AttentionParams& params, Claim claim, KeyGradient& d_k,
+                                 ValueGradient& d_v) {
+    constexpr int GROUP_FLOATS = KEYS * (QK_DIM + V_DIM) / (WARPS / 4);
+    const Pieces<KEYS*(QK_DIM + V_DIM)> pieces(params, claim, warp());
+    pieces.await_previous();
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      const int offset = warp() / 4 * GROUP_FLOATS + band * (GROUP_FLOATS / BANDS);
+      pieces.add(d_k[band], offset);
+      pieces.add(d_v[band], offset + 64 * QK_DIM / SHARERS);
+    }
+    pieces.hand_on();
+    // A vote shows ptxas that the warp stays together, which spares each shuffle a check.
+    if (!__all_sync(ALL_LANES, pieces.is_last())) return;
+
+    const KeyItem item = entry_of<KeyItem>(params.work.items, claim.item);
+    const auto store = [&](const Tensor& to, auto& values, int band, float scale) {
+      const auto row_at = [&](int row) {
+        const int key = item.first_row + first_key() + 16 * band + row;
+        return Row{address_of<char>(to, u32(key), u32(claim.head)), key < item.end_row};
+      };
+      scale_rows(values, scale, scale);
+      if (to.element_type == TYPE_F32) {
+        store_strips_f32<SHARERS>(values, share(), to.dim, row_at);
+      } else {
+        store_strips<Element, SHARERS>(values, share(), to.dim, row_at);
+      }
+    };
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      store(params.d_k, d_k[band], band, params.scoring.scale);
+      store(params.d_v, d_v[band], band, Scores::gain(params));
+    }
+  }
+};

@@ -1,0 +1,126 @@
+// A backward step's share of dQ, and its way into the tile's sums or the result.
+#pragma once
+
+#include "common/sums.cuh"
+#include "common/tickets.cuh"
+#include "sm80/exchange.cuh"
+#include "sm80/products.cuh"
+#include "sm80/query_steps.cuh"
+#include "sm80/strips.cuh"
+
+// Where a step's dQ goes.
+struct alignas(16) Destination {
+  Sums sums;
+  QueryTile tile;
+  int row, after, ticket, last_block;
+  int visit, ends_tile;
+};
+
+// Those of this step and the last, which are in shared memory to spare registers.
+struct Destinations {
+  static constexpr u32 BYTES = 2 * sizeof(Destination);
+
+  u32 address;
+
+  DEVICE Destination of(u32 count) const { return load_shared<Destination>(address_of(count)); }
+
+  // One thread writes that of step number `count`, and waits for the tile's previous contributor.
+  template <int DIM, int ROWS>
+  DEVICE void open(const AttentionParams& params, QueryStep<ROWS> step, u32 count) const {
+    constexpr int UNITS = TILE_ROWS / UNIT_ROWS;
+    Destination next = count > 0 ? of(count - 1) : Destination{{}, {}, 0, 0, 0, 0, -1};
+    QueryTile tile = step.tile(params.packing);
+    if (next.visit == step.visit) {
+      tile.unit = next.tile.unit - (tile.first < next.tile.first ? UNITS : 0);
+    } else {
+      const Visit visit = entry_of<Visit>(params.work.segments, step.visit);
+      tile.unit = visit.sums.unit + u32(tile.first - step.start) / params.packing.tokens * UNITS;
+      next = {{}, {}, 0, visit.after, visit.ticket, visit.sums.last_block, step.visit};
+    }
+    next.sums = query_sums<DIM>(params, tile);
+    next.tile = tile, next.row = step.row, next.ends_tile = step.ends_tile(params.packing);
+    store_shared(address_of(count), next);
+    if (step.row == 0) await_ticket(params, tile, next.after, next.ticket);
+  }
+
+  // One thread lets the next contributor in, once the whole block has stored the step's sums.
+  DEVICE void close(const AttentionParams& params, u32 count) const {
+    const Destination done = of(count);
+    if (done.ends_tile && done.ticket != 0) leave_ticket(params, done.tile, done.ticket);
+  }
+
+ private:
+  DEVICE u32 address_of(u32 count) const { return address + count % 2 * sizeof(Destination); }
+};
+
+// dS^T K for ROWS rows. A warp takes BANDS bands of 16, whose columns it shares with other warps.
+template <class Element, int DIM, int KEYS, int ROWS, int WARPS>
+struct StepGradient {
+  static constexpr int BANDS = ROWS == TILE_ROWS ? 2 : 1, SHARERS = WARPS * BANDS * 16 / ROWS;
+  // The columns of one pass. dK and dV leave a thread the registers for 32 products and their sums.
+  static constexpr int WIDEST = 64 * SHARERS / BANDS;
+  static constexpr int WIDTH = DIM <= WIDEST ? DIM : DIM % WIDEST == 0 ? WIDEST : 64;
+  static constexpr int N = WIDTH / SHARERS / 2;
+  static_assert(N % 8 == 0, "the sharers must get whole strips");
+
+  static DEVICE void add(const AttentionParams& params, Exchange<KEYS, ROWS> d_s, Tile<KEYS, DIM> k,
+                         Destinations destinations, u32 count) {
+#pragma unroll 1
+    for (u32 column = 0; column < DIM; column += WIDTH) {
+      // The sums are added last, so that the product covers their way from L2.
+      Destination to = destinations.of(count);
+      const bool has_sums = to.after != 0 || params.block > 0;
+      float4 sums[BANDS][N / 4];
+      for_each_sum(to, column, [&](bool real, const float4* sum, int band, int i) {
+        sums[band][i / 4] = has_sums && real ? load_global(sum) : float4{};
+      });
+
+      const auto load_gradients = [&](u32* registers, int key) {
+#pragma unroll
+        for (int band = 0; band < BANDS; ++band) {
+          d_s.read_by_columns(registers + 4 * band, key, first_row(band));
+        }
+      };
+      float d_q[BANDS][N] = {};
+      add_rows<Element, KEYS, SHARERS>(d_q, load_gradients, k.template columns<WIDTH>(column),
+                                       share());
+
+      to = destinations.of(count);
+      const bool keeps_sums = to.ticket != 0 || params.block < to.last_block;
+      for_each_sum(to, column, [&](bool real, float4* sum, int band, int i) {
+        add_four(d_q[band], i, sums[band][i / 4]);
+        if (keeps_sums && real) store_global(sum, four_from(d_q[band], i));
+      });
+      if (to.ticket != 0) continue;
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        scale_rows(d_q[band], params.scoring.scale, params.scoring.scale);
+        store_strips<Element, SHARERS>(
+            d_q[band], share() + column / 16, params.d_q.dim, [&](int row) {
+              return query_row(params, params.d_q, to.tile, to.row + first_row(band) + row);
+            });
+      }
+    }
+  }
+
+ private:
+  static DEVICE int share() { return threadIdx.x / 32 % SHARERS; }
+  static DEVICE int first_row(int band) { return (threadIdx.x / 32 / SHARERS * BANDS + band) * 16; }
+
+  // Runs `body(whether its rows are real, address in the sums, band, register)` for each four of
+  // the thread's registers.
+  template <class Body>
+  static DEVICE void for_each_sum(const Destination& to, u32 column, Body body) {
+    const int first_unit = u32(to.row + first_row(0)) / UNIT_ROWS;
+    const Sums own = to.sums.from(first_unit, column + strip_column<SHARERS>(share(), 0));
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+#pragma unroll
+      for (int i = 0; i < N; i += 4) {
+        const Sums eight = own.from(band, strip_column<SHARERS>(0, i) + i % 8 * 2);
+        body(first_unit + band < own.units, reinterpret_cast<float4*>(eight.address) + lane(), band,
+             i);
+      }
+    }
+  }
+};
