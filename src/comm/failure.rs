@@ -41,15 +41,32 @@ pub(super) fn check_deadline(deadline: Duration) -> Result<()> {
     Ok(())
 }
 
-/// A wrapper that misreports its rank or size passes on messages that nobody could match.
-pub(super) fn check_peers(exchange: &Exchange<'_>, communicator: &impl Communicator) -> Result<()> {
+/// A wrapper that misreports its rank or size passes on messages that nobody could match, and an
+/// exchange that was built by hand may mix streams.
+pub(super) fn check_messages(
+    exchange: &Exchange<'_>,
+    communicator: &impl Communicator,
+) -> Result<()> {
     let (rank, size) = (communicator.rank(), communicator.size());
-    let sends = exchange.sends.iter().map(|outgoing| outgoing.peer);
-    let mut peers = sends.chain(exchange.receives.iter().map(|incoming| incoming.peer));
-    match peers.find(|&peer| peer == rank || peer >= size) {
-        Some(peer) => {
-            Err(Error::invalid("a message's peer", peer, format!("below {size} and not {rank}")))
+    let sends = exchange.sends.iter().map(|outgoing| &outgoing.0);
+    let mut first_order = None;
+    for message in sends.chain(exchange.receives.iter().map(|incoming| &incoming.0)) {
+        let (peer, order) = (message.peer, (message.device.runtime.place(), message.stream));
+        if peer == rank || peer >= size {
+            return Err(Error::invalid(
+                "a message's peer",
+                peer,
+                format!("below {size} and not {rank}"),
+            ));
         }
-        None => Ok(()),
+        if order != *first_order.get_or_insert(order) {
+            let found = format!("on {:?}", order.0);
+            return Err(Error::invalid(
+                "a message",
+                found,
+                "on the device and stream of the first",
+            ));
+        }
     }
+    Ok(())
 }

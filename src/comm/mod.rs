@@ -12,7 +12,7 @@ pub use threads::*;
 use cudarc::driver::sys::CUstream;
 
 use crate::device::runtime::{Place, Stream};
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, Tensor};
 
 /// One rank's link to the others of its group.
 ///
@@ -103,6 +103,13 @@ pub struct Exchange<'a> {
     pub receives: Vec<Incoming<'a>>,
 }
 
+impl<'a> Exchange<'a> {
+    /// An exchange of your own, to test a transport with. Its tensors are all on one device.
+    pub fn new(tag: u64, sends: Vec<Outgoing<'a>>, receives: Vec<Incoming<'a>>) -> Self {
+        Self { tag, sends, receives }
+    }
+}
+
 /// Contiguous device memory to be sent to a rank.
 #[derive(Debug)]
 pub struct Outgoing<'a>(pub(crate) Message<'a>);
@@ -124,7 +131,15 @@ pub struct Message<'a> {
     pub(crate) stream: Stream,
 }
 
-impl Message<'_> {
+impl<'a> Message<'a> {
+    fn new(peer: usize, tensor: &'a Tensor) -> Result<Self> {
+        let (device, bytes) = (tensor.device(), tensor.raw().bytes());
+        if bytes == 0 {
+            return Err(Error::tensor("a message", "no elements", "at least one"));
+        }
+        Ok(Self { peer, address: tensor.address(), bytes, device, stream: device.runtime.stream() })
+    }
+
     /// The rank at the other end.
     pub fn peer(&self) -> usize {
         self.peer
@@ -147,7 +162,12 @@ impl Message<'_> {
     }
 }
 
-impl Outgoing<'_> {
+impl<'a> Outgoing<'a> {
+    /// Sends all of `tensor`, in the order of its device's stream.
+    pub fn new(peer: usize, tensor: &'a Tensor) -> Result<Self> {
+        Message::new(peer, tensor).map(Self)
+    }
+
     /// Waits for the data and copies it to the host, for transports that cannot reach the device.
     pub fn read(&self) -> Result<Vec<u8>> {
         let mut data = vec![0; self.bytes];
@@ -157,7 +177,13 @@ impl Outgoing<'_> {
     }
 }
 
-impl Incoming<'_> {
+impl<'a> Incoming<'a> {
+    /// Fills all of `tensor`, in the order of its device's stream.
+    pub fn new(peer: usize, tensor: &'a mut Tensor) -> Result<Self> {
+        tensor.forget_origin();
+        Message::new(peer, tensor).map(Self)
+    }
+
     /// Fills the message from the host.
     pub fn write(&mut self, data: &[u8]) -> Result<()> {
         if data.len() != self.bytes {

@@ -108,6 +108,15 @@ impl Tensor {
         self.raw
     }
 
+    pub(crate) fn forget_origin(&mut self) {
+        self.label.set(None);
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// `[rows, heads, dim]`.
     pub fn shape(&self) -> [usize; 3] {
         self.raw.shape()
@@ -130,7 +139,7 @@ impl Tensor {
 
     /// Borrows the whole tensor, to be written.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
-        self.label.set(None);
+        self.forget_origin();
         ViewMut::dense(self.view())
     }
 
@@ -144,7 +153,7 @@ impl Tensor {
     /// Borrows the memory under another layout, to be written.
     pub fn view_mut_as(&mut self, layout: impl Into<Layout>) -> Result<ViewMut<'_>> {
         let layout = layout.into();
-        self.label.set(None);
+        self.forget_origin();
         ViewMut::new(self.view_as(layout)?, layout)
     }
 

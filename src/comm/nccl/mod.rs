@@ -197,7 +197,7 @@ impl Communicator for Nccl {
 
     fn exchange(&self, exchange: Exchange<'_>) -> Result<()> {
         self.alone(|| {
-            failure::check_peers(&exchange, self)?;
+            failure::check_messages(&exchange, self)?;
             self.0.link.exchange(&exchange)
         })
     }

@@ -126,6 +126,86 @@ fn run_sees_a_rank_leave_although_its_result_holds_a_clone() {
     assert_says(&outcome, &["rank 1 failed: it left"]);
 }
 
+#[test]
+fn a_split_keeps_the_order_of_ranks_and_may_be_split_again() {
+    let outcomes = Threads::run(7, |world| {
+        let group = world.split([usize::MAX, 0][world.rank() % 2])?;
+        let pair = group.split(group.rank() / 2)?;
+        let mut sums = [[world.rank() as f64]; 3];
+        for (communicator, sum) in [&pair, &world, &group].into_iter().zip(&mut sums) {
+            Group::new(Device::cpu(), communicator.clone())?.sum_scalars(sum)?;
+        }
+        Ok::<_, Error>((group.rank(), pair.size(), sums.map(|[sum]| sum as usize)))
+    });
+    let expected = (0..7).map(|rank| {
+        (
+            rank / 2,
+            if rank == 5 { 1 } else { 2 },
+            [[2, 4, 2, 4, 10, 5, 10][rank], 21, [12, 9][rank % 2]],
+        )
+    });
+    assert_eq!(outcomes, Ok(expected.collect()));
+}
+
+#[test]
+fn a_failure_in_one_group_reaches_all_and_names_the_world_rank() {
+    let outcomes = on_threads(Threads::with_deadline(6, LONG).unwrap(), |world| {
+        let group = world.split(world.rank() / 2)?;
+        match world.rank() {
+            3 => group.abort(&Error::Unsupported("bad batch".into())),
+            // Its group's other rank waits for it, while it waits in the world for rank 3.
+            4 => _ = exchange_on(&Device::cpu(), &world, 0, &[], &[(3, 1)])?,
+            _ => loop {
+                ring_step(&group)?;
+            },
+        }
+        world.check()
+    });
+    assert_eq!(outcomes[3], Err(Error::Unsupported("bad batch".into())));
+    [0, 1, 2, 4, 5]
+        .iter()
+        .for_each(|&rank| assert_says(&outcomes[rank], &["rank 3 failed", "bad batch"]));
+}
+
+#[test]
+fn run_returns_the_cause_while_the_others_wait_in_a_split_group() {
+    let outcome = Threads::run(4, |world| match (world.split(world.rank() / 2)?, world.rank()) {
+        (_, 3) => anyhow::bail!("no such file"),
+        (group, 2) => Ok(ring_step(&group)?),
+        _ => Ok(ring_step(&world)?),
+    });
+    let message = outcome.unwrap_err().to_string();
+    assert_eq!(message, "no such file");
+
+    let outcome = Threads::run(4, |world| match (world.split(world.rank() / 2)?, world.rank()) {
+        (group, 2) => ring_step(&group).map(|_| group),
+        (group, _) => Ok(group),
+    });
+    assert_says(&outcome, &["rank 3 failed: it left"]);
+}
+
+#[test]
+fn a_rank_that_does_not_split_is_noticed() {
+    let outcome = Threads::run(2, |world| match world.rank() {
+        0 => world.split(0).map(drop),
+        _ => ring_step(&world).map(drop),
+    });
+    assert_says(&outcome, &["which call comes next"]);
+}
+
+#[cfg(feature = "emulator")]
+#[test]
+fn an_exchange_that_mixes_devices_is_refused() -> Result<()> {
+    let devices = [Device::cpu(), Device::emulated(crate::Family::Sm90)?];
+    let zeros = |device, count| crate::Tensor::zeros(device, crate::DType::F32, [count]);
+    let (first, second) = (zeros(&devices[0], 1)?, zeros(&devices[1], 1)?);
+    let sends = vec![Outgoing::new(1, &first)?, Outgoing::new(1, &second)?];
+    let outcome = Threads::new(2)?[0].exchange(Exchange::new(0, sends, Vec::new()));
+    assert_says(&outcome, &["the device and stream of the first"]);
+    assert_says(&Outgoing::new(1, &zeros(&devices[0], 0)?), &["no elements"]);
+    Ok(())
+}
+
 /// Counts the messages that its rank sends.
 struct Counting(Threads, AtomicUsize);
 

@@ -1,0 +1,342 @@
+//! Where the threads of one world, and of all groups split from it, meet.
+//!
+//! A rank has a seat for each of its groups, and here a message's peer is a seat.
+//!
+//! A sender lends its memory by posting an [`Offer`]. The receiver copies from it on its own
+//! stream, and the sender's stream then waits for that copy. Threads wait for each other, but never
+//! for a device.
+
+use std::fmt::Display;
+use std::mem::{Discriminant, discriminant};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::comm::{Exchange, Incoming, Outgoing, failure};
+use crate::device::runtime::{Marker, Place};
+use crate::{Error, Result};
+
+pub(super) struct Room {
+    deadline: Duration,
+    board: Mutex<Board>,
+}
+
+/// Holds a seat until it is dropped.
+pub(super) struct Member {
+    pub room: Arc<Room>,
+    pub seat: usize,
+    /// In the first, unsplit communicator. Errors name this rank.
+    pub world_rank: usize,
+    bell: Arc<Condvar>,
+}
+
+#[derive(Default)]
+struct Board {
+    seats: Vec<Seat>,
+    failure: Option<Failure>,
+}
+
+#[derive(Default)]
+struct Seat {
+    world_rank: usize,
+    /// One for each seat, so that a message wakes only its receiver.
+    bell: Arc<Condvar>,
+    /// The sends of the exchange in progress, if there is one, in the order of their receivers.
+    offers: Option<Vec<Offer>>,
+    /// The seat that this one sleeps on.
+    awaits: Option<usize>,
+    has_left: bool,
+}
+
+struct Offer {
+    to: usize,
+    tag: u64,
+    address: u64,
+    bytes: usize,
+    device_kind: Discriminant<Place>,
+    written: Arc<Marker>,
+    state: OfferState,
+}
+
+enum OfferState {
+    Open,
+    /// The receiver is enqueuing its copy, so the offer cannot be retracted.
+    Claimed,
+    /// Holds the end of the copy, if one is still in a stream.
+    Returned(Option<Marker>),
+}
+
+/// The first thing that went wrong.
+struct Failure {
+    /// Its world rank.
+    witness: usize,
+    cause: Error,
+    /// What the other ranks are told.
+    echo: Error,
+}
+
+impl Room {
+    pub fn new(deadline: Duration) -> Arc<Self> {
+        Arc::new(Self { deadline, board: Mutex::default() })
+    }
+
+    /// The world rank that failed first, or first saw another fail.
+    pub fn witness(&self) -> Option<usize> {
+        self.board.lock().failure.as_ref().map(|failure| failure.witness)
+    }
+
+    /// Makes a rank leave all its seats.
+    pub fn dismiss(&self, world_rank: usize) {
+        let mut board = self.board.lock();
+        for seat in 0..board.seats.len() {
+            if board.seats[seat].world_rank == world_rank {
+                board.vacate(seat);
+            }
+        }
+    }
+}
+
+impl Member {
+    /// Takes the next seat.
+    pub fn new(room: &Arc<Room>, world_rank: usize) -> Arc<Self> {
+        let (mut board, bell) = (room.board.lock(), Arc::<Condvar>::default());
+        board.seats.push(Seat { world_rank, bell: bell.clone(), ..Seat::default() });
+        Arc::new(Self { room: room.clone(), seat: board.seats.len() - 1, world_rank, bell })
+    }
+
+    pub fn exchange(&self, mut exchange: Exchange<'_>) -> Result<()> {
+        let started = Instant::now();
+        // The sort is stable, so the messages for one rank keep their order.
+        exchange.sends.sort_by_key(|outgoing| outgoing.peer);
+        let loan = self.lend(&exchange)?;
+        for incoming in &exchange.receives {
+            self.receive(incoming, exchange.tag, started)?;
+        }
+        for (index, outgoing) in exchange.sends.iter().enumerate() {
+            drop(self.wait_for(outgoing.peer, started, |board| {
+                let state = &board.offers(self.seat)[index].state;
+                matches!(state, OfferState::Returned(_)).then_some(())
+            })?);
+        }
+        drop(loan);
+        self.check()
+    }
+
+    fn lend<'a>(&'a self, exchange: &'a Exchange<'_>) -> Result<Loan<'a>> {
+        let mut offers = Vec::with_capacity(exchange.sends.len());
+        if let Some(first) = exchange.sends.first() {
+            let runtime = &first.device.runtime;
+            let written = Arc::new(Marker::record(runtime, first.stream)?);
+            offers.extend(exchange.sends.iter().map(|outgoing| Offer {
+                to: outgoing.peer,
+                tag: exchange.tag,
+                address: outgoing.address,
+                bytes: outgoing.bytes,
+                device_kind: discriminant(&runtime.place()),
+                written: written.clone(),
+                state: OfferState::Open,
+            }));
+        }
+        let mut board = self.room.board.lock();
+        board.check(self.world_rank)?;
+        if board.seats[self.seat].offers.is_some() {
+            return Err(failure::two_threads(self.world_rank));
+        }
+        board.seats[self.seat].offers = Some(offers);
+        for outgoing in &exchange.sends {
+            board.wake(outgoing.peer, self.seat);
+        }
+        Ok(Loan { member: self, sends: &exchange.sends })
+    }
+
+    fn receive(&self, incoming: &Incoming<'_>, tag: u64, started: Instant) -> Result<()> {
+        let (sender, stream, runtime) = (incoming.peer, incoming.stream, &incoming.device.runtime);
+        let (mut board, index) =
+            self.wait_for(sender, started, |board| board.next_offer(sender, self.seat))?;
+        let rank = board.seats[sender].world_rank;
+        let offer = &mut board.offers(sender)[index];
+        offer.check(incoming, tag).map_err(|about| Error::Disagreement { rank, about })?;
+        offer.state = OfferState::Claimed;
+        let (source, written) = (offer.address, offer.written.event());
+        drop(board);
+
+        let mut claim = Claim { member: self, sender, index, copied: None };
+        runtime.wait(stream, written)?;
+        // SAFETY: sizes and kinds of device agree. The source is complete after `written`, and its
+        // owner's stream goes no further until the copy that `claim` reports has run.
+        unsafe { runtime.copy(stream, incoming.address, source, incoming.bytes)? };
+        // Without an event to hand back, only a finished copy is safe for the sender.
+        let copied =
+            Marker::record(runtime, stream).inspect_err(|_| _ = runtime.synchronize(stream));
+        claim.copied = Some(copied?);
+        Ok(())
+    }
+
+    /// Sleeps until `find` succeeds, which only `peer` can bring about.
+    fn wait_for<T>(
+        &self,
+        peer: usize,
+        started: Instant,
+        find: impl Fn(&mut Board) -> Option<T>,
+    ) -> Result<(MutexGuard<'_, Board>, T)> {
+        let deadline = self.room.deadline;
+        let mut board = self.room.board.lock();
+        loop {
+            board.check(self.world_rank)?;
+            if let Some(found) = find(&mut board) {
+                return Ok((board, found));
+            }
+            let time_left = deadline.saturating_sub(started.elapsed());
+            // Whoever `peer` in turn sleeps on is the one to blame.
+            let chain = std::iter::successors(Some(peer), |&seat| board.seats[seat].awaits);
+            let last = chain.last().unwrap_or(peer);
+            let cause = match board.seats[last] {
+                _ if last == self.seat => {
+                    let about = "the order of calls: each waits for the other".into();
+                    return Err(Error::Disagreement { rank: board.seats[peer].world_rank, about });
+                }
+                Seat { has_left: true, world_rank, .. } => {
+                    failure::of_rank(world_rank, &failure::LEFT)
+                }
+                Seat { world_rank, .. } if time_left.is_zero() => {
+                    failure::timeout([world_rank], deadline)
+                }
+                _ => {
+                    board.seats[self.seat].awaits = Some(peer);
+                    self.bell.wait_for(&mut board, time_left);
+                    board.seats[self.seat].awaits = None;
+                    continue;
+                }
+            };
+            board.fail(Failure { witness: self.world_rank, echo: cause.clone(), cause });
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.room.board.lock().check(self.world_rank)
+    }
+
+    /// Fails all groups. This rank keeps getting `cause`, and the others are told who failed.
+    pub fn fail_with(&self, cause: &Error) {
+        let (witness, echo) = (self.world_rank, failure::of_rank(self.world_rank, cause));
+        self.room.board.lock().fail(Failure { witness, cause: cause.clone(), echo });
+    }
+
+    /// Fails all groups, and tells every rank the same.
+    pub fn abort(&self, reason: &dyn Display) {
+        let (witness, cause) = (self.world_rank, failure::of_rank(self.world_rank, reason));
+        self.room.board.lock().fail(Failure { witness, echo: cause.clone(), cause });
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.room.board.lock().vacate(self.seat);
+    }
+}
+
+impl Board {
+    fn check(&self, world_rank: usize) -> Result<()> {
+        match &self.failure {
+            None => Ok(()),
+            Some(failure) if failure.witness == world_rank => Err(failure.cause.clone()),
+            Some(failure) => Err(failure.echo.clone()),
+        }
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        if self.failure.is_none() {
+            self.failure = Some(failure);
+            self.seats.iter().for_each(|seat| _ = seat.bell.notify_all());
+        }
+    }
+
+    /// Wakes `sleeper` if it sleeps on `waker`. Nothing that `waker` did matters to it otherwise.
+    fn wake(&mut self, sleeper: usize, waker: usize) {
+        if self.seats[sleeper].awaits.take_if(|awaited| *awaited == waker).is_some() {
+            self.seats[sleeper].bell.notify_all();
+        }
+    }
+
+    fn vacate(&mut self, seat: usize) {
+        if !std::mem::replace(&mut self.seats[seat].has_left, true) {
+            (0..self.seats.len()).for_each(|sleeper| self.wake(sleeper, seat));
+        }
+    }
+
+    fn offers(&mut self, seat: usize) -> &mut [Offer] {
+        self.seats[seat].offers.as_deref_mut().unwrap_or_default()
+    }
+
+    fn next_offer(&mut self, from: usize, to: usize) -> Option<usize> {
+        let offers = self.offers(from);
+        // A rank takes its offers in order, so its open ones come last.
+        let key = |offer: &Offer| (offer.to, matches!(offer.state, OfferState::Open));
+        let index = offers.partition_point(|offer| key(offer) < (to, true));
+        offers.get(index).is_some_and(|offer| offer.to == to).then_some(index)
+    }
+}
+
+impl Offer {
+    /// The error says what the two ends disagree about.
+    fn check(&self, incoming: &Incoming<'_>, tag: u64) -> Result<(), String> {
+        if self.device_kind != discriminant(&incoming.device.runtime.place()) {
+            Err(format!("the kind of device, which here is {}", incoming.device.name()))
+        } else if self.tag != tag {
+            Err("which call comes next, or its arguments".into())
+        } else if self.bytes != incoming.bytes {
+            Err(format!(
+                "a message: {} bytes were sent and {} expected",
+                self.bytes, incoming.bytes
+            ))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Takes a seat's offers back, however its exchange ends.
+struct Loan<'a> {
+    member: &'a Member,
+    sends: &'a [Outgoing<'a>],
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        let Member { seat, room, bell, .. } = self.member;
+        let mut board = room.board.lock();
+        // No deadline is needed: the holder of a claim waits for nobody.
+        let is_claimed = |offer: &&Offer| matches!(offer.state, OfferState::Claimed);
+        while let Some(holder) = board.offers(*seat).iter().find(is_claimed).map(|offer| offer.to) {
+            board.seats[*seat].awaits = Some(holder);
+            bell.wait(&mut board);
+        }
+        let offers = board.seats[*seat].offers.take().unwrap_or_default();
+        drop(board);
+        for (offer, outgoing) in offers.iter().zip(self.sends) {
+            if let OfferState::Returned(Some(copied)) = &offer.state
+                && let Err(error) = outgoing.device.runtime.wait(outgoing.stream, copied.event())
+            {
+                // A device that refuses a wait is lost, and will not touch the memory again.
+                self.member.abort(&error);
+            }
+        }
+    }
+}
+
+/// Returns an offer to its sender, however the copy ends.
+struct Claim<'a> {
+    member: &'a Member,
+    sender: usize,
+    index: usize,
+    copied: Option<Marker>,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let mut board = self.member.room.board.lock();
+        board.offers(self.sender)[self.index].state = OfferState::Returned(self.copied.take());
+        board.wake(self.sender, self.member.seat);
+    }
+}
