@@ -1,6 +1,9 @@
 //! From padded batches to packed rows, and back.
 
+use std::ops::Range;
+
 use super::check_length;
+use super::positions::document_starts;
 use crate::documents::wide;
 use crate::limits::{self, MAX_DOCUMENTS, MAX_TOKENS};
 use crate::rows::Rows;
@@ -8,9 +11,10 @@ use crate::sharding::row_width;
 use crate::tensor::select::move_rows;
 use crate::{AsView, Device, Documents, Error, Result, Tensor};
 
-/// Which entries of a padded `[batch, tokens]` batch are real. Each row is one document.
+/// Which entries of a padded `[batch, tokens]` batch are real, and which documents they form.
 ///
-/// Padding may be on the left, on the right or in holes. Holes take up no positions.
+/// Each row has at least one document, if only an empty one. Padding may be on the left, on the
+/// right or in holes. Holes take up no positions.
 ///
 /// ```
 /// let mask = ringattn::train::PaddingMask::new(&[1, 1, 0, 0, 0, 1], [2, 3])?;
@@ -26,21 +30,74 @@ pub struct PaddingMask {
 }
 
 impl PaddingMask {
-    /// `mask` holds 1 or `true` for a real token, and 0 or `false` for padding.
-    pub fn new<I: Copy + TryInto<i128>>(mask: &[I], [batch, tokens]: [usize; 2]) -> Result<Self> {
+    /// `mask` holds 0 or `false` for padding, and 1 or `true` for a real token.
+    ///
+    /// A collator that packs may number the documents of each row instead, as in `1, 1, 2, 2, 0`.
+    pub fn new<I: Copy + TryInto<i128>>(mask: &[I], shape: [usize; 2]) -> Result<Self> {
+        Self::by_row("the length of the mask", mask.len(), shape, |row, real, lengths| {
+            let (mut segment, mut length) = (0, 0);
+            for entry in row {
+                let number = wide(mask[entry]);
+                if number == 0 {
+                    continue;
+                }
+                if number < segment.max(1) {
+                    let expected = format!("0, or at least {}", segment.max(1));
+                    return Err(Error::entry("mask", entry, number, expected));
+                }
+                if number > segment && length > 0 {
+                    lengths.push(std::mem::take(&mut length));
+                }
+                real.push(entry as u32..entry as u32 + 1);
+                (segment, length) = (number, length + 1);
+            }
+            lengths.push(length);
+            Ok(())
+        })
+    }
+
+    /// For a batch that is padded on the left, and whose rows are each as
+    /// [`Documents::from_position_ids`] takes them.
+    ///
+    /// ```
+    /// let mask = ringattn::train::PaddingMask::from_position_ids(&[0, 1, 0, 1, 1, 0], [2, 3])?;
+    /// assert_eq!((mask.documents().cu_seqlens(), mask.indices()), (&[0, 2, 3, 4][..], vec![0, 1, 2, 5]));
+    /// # Ok::<(), ringattn::Error>(())
+    /// ```
+    pub fn from_position_ids<I: Copy + TryInto<i128>>(
+        position_ids: &[I],
+        shape: [usize; 2],
+    ) -> Result<Self> {
+        Self::by_row(
+            "the length of position_ids",
+            position_ids.len(),
+            shape,
+            |row, real, lengths| {
+                let mut offsets = document_starts(position_ids, row.clone())?;
+                if offsets.is_empty() {
+                    offsets.push(row.end);
+                }
+                offsets.push(row.end);
+                real.push(offsets[0] as u32..row.end as u32);
+                lengths.extend(offsets.windows(2).map(|ends| ends[1] - ends[0]));
+                Ok(())
+            },
+        )
+    }
+
+    /// `add_row` gets the entries of each row, and appends the real ones and its documents' lengths.
+    fn by_row(
+        name: &'static str,
+        length: usize,
+        [batch, tokens]: [usize; 2],
+        add_row: impl Fn(Range<usize>, &mut Rows, &mut Vec<usize>) -> Result<()>,
+    ) -> Result<Self> {
         limits::check("documents", batch, MAX_DOCUMENTS)?;
         let entries = limits::check("rows", batch as u128 * tokens as u128, MAX_TOKENS)?;
-        check_length("the length of the mask", mask.len(), "entries in its shape", entries)?;
-        let (mut real, mut lengths) = (Rows::default(), vec![0_u32; batch]);
-        for (entry, value) in mask.iter().copied().map(wide).enumerate() {
-            match value {
-                0 => {}
-                1 => {
-                    real.push(entry as u32..entry as u32 + 1);
-                    lengths[entry / tokens] += 1;
-                }
-                _ => return Err(Error::entry("mask", entry, value, "0 or 1")),
-            }
+        check_length(name, length, "entries in its shape", entries)?;
+        let (mut real, mut lengths) = (Rows::default(), Vec::new());
+        for row in 0..batch {
+            add_row(row * tokens..(row + 1) * tokens, &mut real, &mut lengths)?;
         }
         Ok(Self { documents: Documents::from_lengths(&lengths)?, real, entries })
     }

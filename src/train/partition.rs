@@ -27,7 +27,10 @@ pub struct Partition {
     groups: Vec<Vec<MicroBatch>>,
 }
 
-/// Documents that run together. It may be empty, if there are too few to go round.
+/// Documents that run together.
+///
+/// If there are too few to go round, it may have no token. It then has one row of padding, so that
+/// a model runs on it as on any other, in step with the other groups, and learns nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MicroBatch {
     indices: Vec<usize>,
@@ -142,7 +145,11 @@ impl MicroBatch {
         if prefixes.iter().any(|&length| length > 0) {
             documents = documents.with_prefix_lm(&prefixes)?;
         }
-        let source_rows = ranges.collect();
+        let mut source_rows: Rows = ranges.collect();
+        // A copy of a real row holds values that any model can take.
+        if let Some(row) = source.real_rows().iter().next().filter(|_| documents.tokens() == 0) {
+            (documents, source_rows) = (documents.padded_to(1)?, (row..row + 1).into());
+        }
         Ok(Self { indices, documents, source_rows, source_row_count: source.rows() })
     }
 
@@ -157,7 +164,7 @@ impl MicroBatch {
     }
 
     /// Picks these documents' rows from `values`, which holds equally many elements, often one, for
-    /// each row of the step's documents.
+    /// each row of the step's documents. The row of padding gets the step's first token's.
     pub fn select<T: Clone>(&self, values: &[T]) -> Result<Vec<T>> {
         select_rows(values, self.source_row_count, &self.source_rows)
     }

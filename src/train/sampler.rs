@@ -20,6 +20,7 @@ pub struct Sampler {
 
 /// One draw of a [`Sampler`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Sample {
     /// The index into the data set.
     pub index: usize,

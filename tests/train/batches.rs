@@ -83,6 +83,34 @@ fn offsets_from_positions() -> Result<()> {
 }
 
 #[test]
+fn left_padded_positions_as_collators_fill_them() -> Result<()> {
+    for fill in [1, -1] {
+        let documents = Documents::from_position_ids(&[fill, fill, 0, 1, 2, 0, 1])?;
+        assert_eq!(
+            (documents.cu_seqlens(), documents.seqused()),
+            (&[0, 2, 5, 7][..], vec![0, 3, 2])
+        );
+        let targets = Targets::next_token(&documents, &[9, 9, 3, 4, 5, 6, 7])?;
+        assert_eq!(targets.dense(-1)?, [-1, -1, 4, 5, -1, 7, -1]);
+
+        // Flattened, the second row's padding would seem to continue the first row's last document.
+        let rows = [[0, 1, 0], [fill, 0, 1], [fill; 3]];
+        let mask = PaddingMask::from_position_ids(rows.as_flattened(), [3, 3])?;
+        assert_eq!(mask, PaddingMask::new(&[1, 1, 2, 0, 1, 1, 0, 0, 0], [3, 3])?);
+    }
+    assert_eq!(Documents::from_position_ids(&[1, 1])?.tokens(), 0);
+    Ok(())
+}
+
+#[test]
+fn a_mask_may_number_its_segments() -> Result<()> {
+    let mask = PaddingMask::new(&[1, 1, 2, 2, 0, 0, 2, 0, 2, 5], [2, 5])?;
+    assert_eq!(mask.documents().cu_seqlens(), [0, 2, 4, 6, 7]);
+    assert_eq!(mask.unpad(b"aabb..c.cd")?, b"aabbccd");
+    Ok(())
+}
+
+#[test]
 fn unpad_shard_gather_and_pad_give_the_input_back() -> Result<()> {
     let padded = [1_f32, 2.0, 3.0, 0.0, 4.0, 5.0, 0.0, 0.0];
     let mask = PaddingMask::new(&padded.map(|token| token != 0.0), [2, 4])?;
@@ -130,7 +158,13 @@ fn holes_and_empty_rows() -> Result<()> {
 fn bad_input_is_named() -> Result<()> {
     assert_refused(Documents::from_position_ids(&[2, 0]), "position_ids[0] is 2");
     assert_refused(Documents::from_position_ids(&[0, 1, 3]), "[2] is 3, but must be 0 or 2");
-    assert_refused(PaddingMask::new(&[1, 2], [1, 2]), "mask[1] is 2");
+    assert_refused(
+        PaddingMask::new(&[1, 2, 0, 1], [1, 4]),
+        "mask[3] is 1, but must be 0, or at least 2",
+    );
+    assert_refused(PaddingMask::new(&[-1], [1, 1]), "mask[0] is -1");
+    assert_refused(PaddingMask::from_position_ids(&[0, 1, 2, 3], [2, 2]), "position_ids[2] is 2");
+    assert_refused(PaddingMask::from_position_ids(&[0], [2, 2]), "length of position_ids is 1");
     assert_refused(PaddingMask::new(&[1, 1], [1, 3]), "the length of the mask is 2");
     assert_refused(PaddingMask::new(&[1], [2, usize::MAX]), "past the limit");
     assert_refused(PaddingMask::new::<u8>(&[], [usize::MAX, 0]), "past the limit");

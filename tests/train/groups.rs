@@ -54,6 +54,21 @@ fn the_cost_follows_the_mask() -> Result<()> {
 }
 
 #[test]
+fn a_micro_batch_without_tokens_gives_each_rank_a_row_and_no_target() -> Result<()> {
+    let documents = Documents::from_position_ids(&[1, 0, 1])?;
+    let partition = Partition::new(&documents, &[&causal()], 8, 3)?;
+    for group in [1, 2] {
+        let batch = &partition.micro_batches(group)?[0];
+        let labels = batch.select(&[IGNORE, 7, 8])?;
+        assert_eq!((batch.documents().tokens(), &*labels), (0, &[7][..]));
+        assert!(Targets::next_token(batch.documents(), &labels)?.is_empty());
+        let sharding = Sharding::balanced(batch.documents(), &[&causal()], 2)?;
+        assert_eq!(sharding.shard(1, &labels, 0)?, [0]);
+    }
+    Ok(())
+}
+
+#[test]
 fn bad_input_is_named() -> Result<()> {
     assert_refused(Mesh::new(0, 4, 3), "degree is 3, but must be a divisor");
     assert_refused(Mesh::new(0, 4, 0), "degree is 0");

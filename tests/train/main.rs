@@ -3,6 +3,7 @@
 mod batches;
 mod groups;
 mod losses;
+mod recipes;
 
 use ringattn::train::{
     LossScale, Mesh, PaddingMask, Partition, Reduction, Sampler, Targets, sum_gradients,
