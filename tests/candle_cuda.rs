@@ -8,6 +8,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use rand::{Rng, SeedableRng};
 use ringattn::candle::flash::flash_attn_varlen;
 use ringattn::candle::{Inputs, Tape, sum_gradients};
+use ringattn::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use ringattn::{Attention, Config, Documents, Sharding, Solo, Strategy, Threads};
 
 const OFFSETS: [u32; 3] = [0, 70, 96];
@@ -134,4 +135,51 @@ fn a_ring_of_two_gathers_and_sums_gradients() -> Result<()> {
         })?;
         Ok(ranks.concat())
     })
+}
+
+#[test]
+fn a_checkpoint_and_a_merge() -> Result<()> {
+    compare(|Place { open, dtype }| {
+        let device = open()?;
+        let attention = Attention::new(ringattn::candle::device(&device)?, Solo)?;
+        let plan = attention.plan(&Documents::from_cu_seqlens(&OFFSETS)?, &config())?;
+        let input = |seed| variable(seed, (TOKENS, HEADS, DIM), dtype, &device);
+        let [q, first, second] = [input(1)?, input(2)?, input(3)?];
+
+        let tape = Tape::new(&attention);
+        let [out] = tape.checkpoint([&q, &first, &second], move |tape, [q, first, second]| {
+            let part = |keys| tape.attend(&plan, Inputs::new(q, keys, keys));
+            Ok([tape.merge(&part(first)?, &part(second)?)?.out])
+        })?;
+        let gradients = tape.backward(&loss_of(&out)?)?;
+        let gradients =
+            [&q, &first, &second].map(|input| gradients.get(input).expect("a gradient"));
+        download([&out].into_iter().chain(gradients))
+    })
+}
+
+/// The driver refuses to wait for a stream that is being captured.
+#[test]
+fn neither_pass_waits_for_the_gpu() -> anyhow::Result<()> {
+    let device = Device::new_cuda_with_stream(0)?;
+    let gpu = device.as_cuda_device()?;
+    // SAFETY: all work is on one stream, which needs no events.
+    unsafe { gpu.disable_event_tracking() };
+    let attention = Attention::new(ringattn::candle::device(&device)?, Solo)?;
+    let plan = attention.plan(&Documents::from_cu_seqlens(&OFFSETS)?, &config())?;
+    let x = variable(1, (TOKENS, HEADS, DIM), DType::BF16, &device)?;
+    let passes = || {
+        let tape = Tape::new(&attention);
+        let out = tape.attend(&plan, Inputs::new(&x, &x, &x))?.out;
+        Result::Ok([tape.backward(&out)?.remove(&x).expect("a gradient"), out])
+    };
+    // The first call loads the kernels and grows the workspace.
+    let expected = download(&passes()?)?;
+
+    let stream = gpu.cuda_stream();
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    let found = passes()?;
+    stream.end_capture(CUgraphInstantiate_flags(0))?.expect("a graph").launch()?;
+    assert_eq!(download(&found)?, expected);
+    Ok(())
 }

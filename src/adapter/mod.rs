@@ -1,6 +1,23 @@
-//! What the ops of all autograd frameworks share. You need it only to adapt another framework.
+//! What the ops of all autograd frameworks share.
+//!
+//! The ops are written once, as methods of a [`Tape`]. A [`Framework`] lends them its memory and
+//! puts them into its graph. To use candle or tch, start from the module `candle` or the crate
+//! `ringattn-tch`. To adapt another framework, implement that trait.
+
+pub(crate) mod attend;
+pub mod flash;
+mod framework;
+mod gather;
+pub(crate) mod memory;
+mod sums;
+pub(crate) mod tape;
 
 use std::fmt::Display;
+
+pub use attend::Inputs;
+pub use framework::{Backward, Description, Differentiate, Framework, Op};
+pub use sums::sum_gradients;
+pub use tape::Tape;
 
 use crate::{Error, Group};
 

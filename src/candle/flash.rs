@@ -5,7 +5,7 @@
 //!
 //! These signatures leave no room for a handle, so each thread keeps its last few plans. `varlen`
 //! functions read the offsets to the host, which waits for the GPU, and ignore `max_seqlen`. A
-//! [`Tape`] and a plan of your own avoid that wait.
+//! [`Tape`](super::Tape) and a plan of your own avoid that wait.
 //!
 //! ```
 //! use candle_core::{Device, Var};
@@ -18,14 +18,11 @@
 //! ```
 #![allow(clippy::too_many_arguments)]
 
-use std::cell::RefCell;
-
 use candle_core::{DType, Result, Tensor};
 
-use super::memory::rows_heads_dim;
-use super::{Inputs, Tape};
+use super::Candle;
+use crate::adapter::flash::{Options, attend};
 use crate::limits::{self, MAX_DOCUMENTS};
-use crate::{Attention, Config, Documents, Error, Plan, Solo};
 
 /// Attention over `[batch, tokens, heads, dim]` tensors.
 pub fn flash_attn(
@@ -107,19 +104,9 @@ pub fn flash_attn_alibi_windowed_softcap(
     let ((batch, queries, ..), (_, keys, ..)) = (q.dims4()?, k.dims4()?);
     limits::check("documents", batch, MAX_DOCUMENTS)?;
     let offsets = |length: usize| Vec::from_iter((0..=batch).map(|row| row.saturating_mul(length)));
-    let documents = documents(
-        &offsets(queries),
-        &offsets(keys),
-        [queries, keys].map(|length| batch.saturating_mul(length)),
-    )?;
-    let config = config(
-        [q, v],
-        alibi_slopes,
-        softmax_scale,
-        [window_size_left, window_size_right],
-        softcap,
-    )?;
-    attend(q, k, v, documents, config)
+    let options =
+        options(alibi_slopes, softmax_scale, [window_size_left, window_size_right], softcap)?;
+    attend::<Candle, _>([q, k, v], [&offsets(queries), &offsets(keys)], options)
 }
 
 /// Attention over packed `[tokens, heads, dim]` tensors. `seqlens` are cumulative, from 0.
@@ -254,86 +241,18 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
     let offsets = |seqlens: &Tensor| {
         seqlens.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::I64)?.to_vec1::<i64>()
     };
-    let documents =
-        documents(&offsets(seqlens_q)?, &offsets(seqlens_k)?, [q.dims3()?.0, k.dims3()?.0])?;
-    let config = config(
-        [q, v],
-        alibi_slopes,
-        softmax_scale,
-        [window_size_left, window_size_right],
-        softcap,
-    )?;
-    attend(q, k, v, documents, config)
+    q.dims3().and(k.dims3())?;
+    let options =
+        options(alibi_slopes, softmax_scale, [window_size_left, window_size_right], softcap)?;
+    attend::<Candle, _>([q, k, v], [&offsets(seqlens_q)?, &offsets(seqlens_k)?], options)
 }
 
-fn documents<I: Copy + PartialEq + TryInto<i128>>(
-    queries: &[I],
-    keys: &[I],
-    [rows, key_rows]: [usize; 2],
-) -> crate::Result<Documents> {
-    let documents = Documents::from_cu_seqlens(queries)?.padded_to(rows)?;
-    if (queries, rows) == (keys, key_rows) {
-        Ok(documents)
-    } else {
-        documents.with_keys(keys, key_rows)
-    }
-}
-
-fn config(
-    [q, v]: [&Tensor; 2],
+fn options(
     alibi_slopes: Option<&Tensor>,
     scale: f32,
-    [left, right]: [Option<usize>; 2],
+    window: [Option<usize>; 2],
     softcap: f32,
-) -> Result<Config> {
-    let [_, heads, qk_dim] = rows_heads_dim("q", q.dims())?;
-    let [_, kv_heads, v_dim] = rows_heads_dim("v", v.dims())?;
-    let mut config = Config::new(heads, kv_heads, qk_dim).v_dim(v_dim).scale(scale);
-    (config.mask.window_left, config.mask.window_right) = (left, right);
-    config.softcap = (softcap != 0.0).then_some(softcap);
-    config.alibi_slopes = alibi_slopes.map(Tensor::to_vec1).transpose()?;
-    Ok(config)
-}
-
-/// Enough for a few kinds of layer on a few devices.
-const PLANS_KEPT: usize = 8;
-
-struct Planned {
-    device: candle_core::Device,
-    attention: Attention,
-    documents: Documents,
-    plan: Plan,
-}
-
-thread_local! {
-    /// The latest last.
-    static PLANS: RefCell<Vec<Planned>> = const { RefCell::new(Vec::new()) };
-}
-
-fn attend(
-    q: &Tensor,
-    k: &Tensor,
-    v: &Tensor,
-    documents: Documents,
-    config: Config,
-) -> Result<Tensor> {
-    let (attention, plan) = PLANS.with_borrow_mut(|plans| {
-        let mut on_device = plans.iter().rev().filter(|kept| kept.device.same_device(q.device()));
-        if let Some(kept) = on_device
-            .clone()
-            .find(|kept| kept.documents == documents && kept.plan.config() == &config)
-        {
-            return Ok::<_, Error>((kept.attention.clone(), kept.plan.clone()));
-        }
-        let attention = match on_device.next() {
-            Some(kept) => kept.attention.clone(),
-            None => Attention::new(super::device(q.device())?, Solo)?,
-        };
-        let plan = attention.plan(&documents, &config)?;
-        plans.drain(..plans.len().saturating_sub(PLANS_KEPT - 1));
-        let device = q.device().clone();
-        plans.push(Planned { device, attention: attention.clone(), documents, plan: plan.clone() });
-        Ok((attention, plan))
-    })?;
-    Ok(Tape::new(&attention).attend(&plan, Inputs::new(q, k, v))?.out)
+) -> Result<Options> {
+    let alibi_slopes = alibi_slopes.map(Tensor::to_vec1).transpose()?;
+    Ok(Options { scale: Some(scale), window, softcap, alibi_slopes, dropout: None })
 }

@@ -27,7 +27,7 @@ impl Layout {
     }
 
     /// The elements from the slice's start to the tensor's end, if that many can exist.
-    pub(super) fn extent(&self, dtype: DType) -> Result<usize> {
+    pub fn extent(&self, dtype: DType) -> Result<usize> {
         let fits = |elements: &u128| *elements <= (isize::MAX as usize / dtype.size()) as u128;
         let [rows, heads, dim] = self.shape.map(|extent| extent.max(1) as u128);
         let [row_stride, head_stride] = self.strides.map(|stride| stride as u128);

@@ -80,7 +80,7 @@ impl<'a> View<'a> {
         Ok(Self { usage, ..Self::new(raw, place_of(data.stream())) })
     }
 
-    /// Views memory that another framework owns, such as tch's or burn's.
+    /// Views memory that another framework owns.
     ///
     /// # Safety
     /// `address` is on `device`, and every element of `layout` is initialised memory there. In the
@@ -180,7 +180,7 @@ impl<'a> ViewMut<'a> {
         Self::new(View { usage, ..view }, layout)
     }
 
-    /// Views memory that another framework owns, such as tch's or burn's.
+    /// Views memory that another framework owns.
     ///
     /// # Safety
     /// As for [`View::from_raw`]; and meanwhile nothing else reads the elements, or views them.

@@ -188,6 +188,17 @@ fn bad_input_is_named() -> Result<()> {
 }
 
 #[test]
+fn a_replay_refuses_the_result_of_another_plan() -> Result<()> {
+    let ((attention, global), [q, k, v]) = (planned(&config())?, qkv());
+    let plan = |config| attention.plan(&Documents::from_cu_seqlens(OFFSETS)?, &config);
+    let (tape, inputs) = (Tape::new(&attention), Inputs::new(&q, &k, &v));
+    let saved = tape.attend(&global, inputs)?.map(Tensor::detach);
+    assert_refused(tape.replay(&plan(config().sliding_window(3))?, inputs, &saved), "another plan");
+    assert_close(&tape.replay(&plan(config())?, inputs, &saved)?.out, &saved.out, 0.0);
+    Ok(())
+}
+
+#[test]
 fn nothing_at_all() -> Result<()> {
     let (attention, x) = (attention(Solo)?, variable(1, (0, 2, 8)));
     let plan = attention.plan(&Documents::from_lengths(&[0])?, &Config::new(2, 2, 8))?;
@@ -197,12 +208,12 @@ fn nothing_at_all() -> Result<()> {
 }
 
 #[test]
-fn dropping_the_results_frees_the_graph() -> Result<()> {
+fn dropping_the_results_frees_the_graph_although_gradients_stay() -> Result<()> {
     let communicator = std::sync::Arc::new(Solo);
     let (attention, [q, k, v]) = (attention(communicator.clone())?, qkv());
     let plan = attention.plan(&Documents::from_cu_seqlens(OFFSETS)?, &config())?;
     let out = Tape::new(&attention).attend(&plan, Inputs::new(&q, &k, &v))?.out;
-    loss_of(&out)?.backward()?;
+    let _gradients = Tape::new(&attention).backward(&out.sqr()?.mul(&q)?.sum_all()?)?;
     // The graph holds the last handle, and so the communicator.
     drop((attention, plan));
     assert_eq!(std::sync::Arc::strong_count(&communicator), 2);

@@ -2,7 +2,9 @@
 #![cfg(feature = "candle")]
 
 mod attend;
+mod checkpoint;
 mod flash;
+mod merge;
 mod ranks;
 
 use candle_core::backprop::GradStore;

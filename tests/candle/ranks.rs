@@ -170,7 +170,7 @@ fn a_dpo_loss_on_sums_by_document_counts_once() -> Result<()> {
             &targets,
             &rank.two_layers(tape)?.sum((1, 2))?.index_select(&rows, 0)?,
         )?;
-        candle_nn::ops::sigmoid(&(sums.get(0)? - sums.get(1)?)?)?.log()?.neg()
+        ((sums.get(1)? - sums.get(0)?)?.exp()? + 1.0)?.log()
     })
 }
 
@@ -200,6 +200,25 @@ fn recompute_gives_the_same_gradients() -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+#[test]
+fn checkpoints_keep_ranks_without_labels_in_step() -> Result<()> {
+    assert_as_one_rank(|rank, tape| {
+        let checkpoint = |x: &Tensor| {
+            let (plan, sharding) = (rank.plan.clone(), rank.sharding.clone());
+            let [weight, _, sinks] = rank.parameters.clone();
+            tape.checkpoint([x], move |tape, [x]| {
+                let x = x.broadcast_mul(&weight)?;
+                let out = tape.attend(&plan, Inputs::new(&x, &x, &x).sinks(&sinks))?.out;
+                let mean = tape.gather_for_partial_losses(&sharding, &out)?.mean(0)?;
+                Ok([out.broadcast_add(&mean)?])
+            })
+        };
+        let [x] = checkpoint(&rank.x)?;
+        let [x] = checkpoint(&rank.layer(tape, 1, &x, None)?.out)?;
+        rank.loss_from(9, &x)?.map_or_else(|| Tensor::new(0_f32, &Device::Cpu), Ok)
+    })
 }
 
 #[test]

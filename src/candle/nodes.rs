@@ -1,4 +1,4 @@
-//! Ops in candle's graph, with a backward pass that keeps ranks in step.
+//! Ops in candle's graph.
 //!
 //! candle's custom ops have one output and at most three inputs. So an op here is several nodes:
 //! scalar *links* that take in its inputs two at a time, and one node for each output, which hangs
@@ -10,96 +10,43 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 
 use candle_core::backend::BackendStorage;
-use candle_core::backprop::GradStore;
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp3, DType, Layout, Result, Shape, Storage, Tensor,
     Var, bail,
 };
 use parking_lot::Mutex;
 
-use super::collective;
-use super::memory::Output;
-use crate::{Attention, Group};
+use super::Candle;
+use crate::Group;
+use crate::adapter::{Backward, Differentiate, Framework, Op, collective};
 
-/// The ops of one forward pass. Make one for each micro-batch, and end it with
-/// [`backward`](Self::backward).
+/// The last link of the latest op whose backward pass needs other ranks.
 ///
-/// candle visits only what the loss depends on, in an order that follows the graph's shape, and
-/// both may differ between ranks. A tape chains its collective ops, so that every rank runs all
-/// their backward passes, last first. Ranks must agree on which calls depend on a variable.
-///
-/// ```
-/// use candle_core::{Device, Var};
-/// use ringattn::candle::{Inputs, Tape};
-/// use ringattn::{Attention, Config, Documents, Solo};
-///
-/// let attention = Attention::new(ringattn::candle::device(&Device::Cpu)?, Solo)?;
-/// let plan = attention.plan(&Documents::from_lengths(&[5, 3])?, &Config::new(4, 4, 16).causal())?;
-/// let x = Var::randn(0_f32, 1.0, (8, 4, 16), &Device::Cpu)?;
-///
-/// let tape = Tape::new(&attention);
-/// let out = tape.attend(&plan, Inputs::new(&x, &x, &x))?.out;
-/// let gradients = tape.backward(&out.sum_all()?)?;
-/// assert!(gradients.get(&x).is_some());
-/// # Ok::<(), candle_core::Error>(())
-/// ```
-#[derive(Debug)]
-pub struct Tape<'a> {
-    pub(super) attention: &'a Attention,
-    /// The last link of the latest op whose backward pass needs other ranks.
-    chain: Mutex<Option<Tensor>>,
-}
+/// candle visits nodes in an order that follows the graph's shape, which may differ between ranks.
+/// So each such op hangs on the one before it.
+#[derive(Debug, Default)]
+pub(super) struct Chain(Mutex<Option<Tensor>>);
 
-/// Whether an op's backward pass needs other ranks.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Backward {
-    Local,
-    /// If an input depends on a variable, which holds on all ranks or none.
-    Collective,
-    /// Even if this rank's inputs are constants, since another's may not be.
-    AlwaysCollective,
-}
-
-impl<'a> Tape<'a> {
-    /// A tape for tensors on the candle device that `attention`'s was [made from](super::device).
-    pub fn new(attention: &'a Attention) -> Self {
-        Self { attention, chain: Mutex::new(None) }
+impl Chain {
+    pub fn last_link(&self) -> Option<Tensor> {
+        self.0.lock().clone()
     }
 
-    /// As `loss.backward()`, but joins the other ranks in the backward pass of every op, even
-    /// where this rank's loss is a constant because its rows have no labels.
-    pub fn backward(self, loss: &Tensor) -> Result<GradStore> {
-        collective(self.attention.group(), || match self.chain.into_inner() {
-            Some(link) => loss.broadcast_add(&link.to_dtype(loss.dtype())?)?.backward(),
-            None => loss.backward(),
-        })
-    }
-
-    /// Turns the outputs of an op into tensors that depend on `inputs`.
-    ///
-    /// `gradients` maps the outputs and their gradients, if the loss used them, to one gradient for
-    /// each input.
-    pub(super) fn record<const N: usize>(
-        &self,
-        inputs: &[&Tensor],
-        outputs: [Output; N],
-        backward: Backward,
-        gradients: impl Fn(&[Tensor], &[Option<Tensor>]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
-    ) -> Result<[Tensor; N]> {
-        let group = self.attention.group();
-        let backward = if group.size() > 1 { backward } else { Backward::Local };
+    pub fn record(&self, group: &Group, op: Op<'_, Candle>) -> Result<Vec<Tensor>> {
+        let Op { inputs, outputs, mut kept, keeps_outputs, backward, differentiate } = op;
         if backward != Backward::AlwaysCollective && !inputs.iter().any(|input| input.track_op()) {
-            return Ok(outputs.map(Output::into_tensor));
+            return Ok(outputs.into_iter().map(Candle::constant).collect());
         }
         let shared = Arc::new(Shared {
             group: group.clone(),
-            gradients: Box::new(gradients),
-            outputs: OnceLock::new(),
+            differentiate,
+            output_count: outputs.len(),
+            kept: OnceLock::new(),
             passes: Mutex::default(),
         });
 
-        let mut chain = self.chain.lock();
-        let mut link = match (backward, &*chain) {
+        let mut last_link = self.0.lock();
+        let mut link = match (backward, &*last_link) {
             (Backward::Collective | Backward::AlwaysCollective, Some(link)) => link.clone(),
             (Backward::AlwaysCollective, None) => {
                 Var::zeros((), DType::F32, inputs[0].device())?.into_inner()
@@ -111,7 +58,7 @@ impl<'a> Tape<'a> {
             link = link.apply_op3(inputs[first], inputs.get(first + 1).unwrap_or(&&link), node)?;
         }
         if backward != Backward::Local {
-            *chain = Some(link.clone());
+            *last_link = Some(link.clone());
         }
 
         let outputs = outputs.into_iter().enumerate().map(|(index, output)| {
@@ -122,19 +69,21 @@ impl<'a> Tape<'a> {
             })
         });
         let outputs = outputs.collect::<Result<Vec<_>>>()?;
-        // Detached, or the graph would own itself.
-        shared.outputs.get_or_init(|| outputs.iter().map(Tensor::detach).collect());
-        Ok(std::array::from_fn(|index| outputs[index].clone()))
+        if keeps_outputs {
+            // Detached, or the graph would own itself.
+            kept.extend(outputs.iter().map(Tensor::detach));
+        }
+        shared.kept.get_or_init(|| kept);
+        Ok(outputs)
     }
 }
-
-type Gradients = dyn Fn(&[Tensor], &[Option<Tensor>]) -> Result<Vec<Tensor>> + Send + Sync;
 
 /// What the nodes of one op have in common.
 struct Shared {
     group: Group,
-    gradients: Box<Gradients>,
-    outputs: OnceLock<Vec<Tensor>>,
+    differentiate: Box<Differentiate<Candle>>,
+    output_count: usize,
+    kept: OnceLock<Vec<Tensor>>,
     /// A backward pass stays on its thread, and several may run through one graph.
     passes: Mutex<HashMap<ThreadId, Pass>>,
 }
@@ -152,11 +101,12 @@ impl Shared {
     }
 
     fn run_backward(&self) -> Result<()> {
-        let outputs = self.outputs.wait();
         let mut received = self.pass(std::mem::take).of_outputs;
-        let received = Vec::from_iter((0..outputs.len()).map(|index| received.remove(&index)));
-        let gradients = collective(&self.group, || (self.gradients)(outputs, &received))?;
-        self.pass(|pass| pass.of_inputs.extend(gradients.into_iter().enumerate()));
+        let received = Vec::from_iter((0..self.output_count).map(|index| received.remove(&index)));
+        let gradients =
+            collective(&self.group, || (self.differentiate)(self.kept.wait(), &received))?;
+        let indexed = (0..).zip(gradients).filter_map(|(index, gradient)| Some((index, gradient?)));
+        self.pass(|pass| pass.of_inputs.extend(indexed));
         Ok(())
     }
 }
@@ -209,10 +159,14 @@ impl CustomOp3 for Link {
             self.shared.run_backward()?;
         }
         let take = |index, input: &Tensor| {
-            self.shared.pass(|pass| pass.of_inputs.remove(&index)).filter(|_| input.track_op())
+            match self.shared.pass(|pass| pass.of_inputs.remove(&index)) {
+                // candle panics at a node that got no gradient.
+                None if input.track_op() && !input.is_variable() => input.zeros_like().map(Some),
+                gradient => Ok(gradient.filter(|_| input.track_op())),
+            }
         };
         let zero = link.track_op().then(|| link.detach());
-        Ok((zero, take(self.first, first), take(self.first + 1, second)))
+        Ok((zero, take(self.first, first)?, take(self.first + 1, second)?))
     }
 }
 
@@ -220,7 +174,7 @@ impl CustomOp3 for Link {
 struct Outlet {
     shared: Arc<Shared>,
     index: usize,
-    output: Mutex<Option<Output>>,
+    output: Mutex<Option<(Storage, Shape)>>,
 }
 
 impl CustomOp1 for Outlet {
@@ -230,14 +184,14 @@ impl CustomOp1 for Outlet {
 
     fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
         match self.output.lock().take() {
-            Some(Output { storage: Storage::Cpu(storage), shape }) => Ok((storage, shape)),
+            Some((Storage::Cpu(storage), shape)) => Ok((storage, shape)),
             _ => bail!("the op has no result on the CPU"),
         }
     }
 
     fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
         match self.output.lock().take() {
-            Some(Output { storage: Storage::Cuda(storage), shape }) => Ok((storage, shape)),
+            Some((Storage::Cuda(storage), shape)) => Ok((storage, shape)),
             _ => bail!("the op has no result on the GPU"),
         }
     }
