@@ -1,4 +1,4 @@
-//! Attention on memory that another framework owns, such as tch's or burn's.
+//! Attention on memory that another framework owns.
 //!
 //! All that crosses over is an address, a type, a shape and strides. `Foreign` stands in for the
 //! framework's tensor, so that this runs on the CPU. For a GPU, see `docs/training.md`.
@@ -20,7 +20,6 @@ impl Foreign {
         Self { data: (0..shape.iter().product()).map(element).collect(), shape }
     }
 
-    /// In tch, from `size()` and `stride()`.
     fn layout(&self) -> Layout {
         let [_, heads, dim] = self.shape;
         Layout::strided(self.shape, heads * dim, dim)
@@ -28,7 +27,6 @@ impl Foreign {
 
     /// The result borrows `self`, so that the tensor outlives each call that reads it.
     fn view<'a>(&'a self, device: &Device) -> ringattn::Result<View<'a>> {
-        // In tch, `data_ptr()`.
         let address = self.data.as_ptr().expose_provenance() as u64;
         // SAFETY: the layout is the tensor's own, and the borrow keeps it alive and unchanged.
         unsafe { View::from_raw(device, address, DType::F32, self.layout()) }

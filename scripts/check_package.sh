@@ -4,12 +4,11 @@
 # as a shared library. Then an nvcc that is newer than cudarc appears on the PATH.
 source "$(dirname "$0")/tools.sh"
 
-repository=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 fetch_cuda
-cargo package --quiet --no-verify --allow-dirty --target-dir "$work/packed"
+cargo package --package ringattn --quiet --no-verify --allow-dirty --target-dir "$work/packed"
 mkdir -p "$work/ringattn" "$work/user/src"
 tar -xf "$work"/packed/package/ringattn-*.crate -C "$work/ringattn" --strip-components 1
 

@@ -3,6 +3,7 @@
 
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+repository=$PWD
 tools=$PWD/.tools
 # Lets every profile and set of features share one build of the kernels.
 export RINGATTN_CACHE=${RINGATTN_CACHE:-$PWD/target/kernels}
@@ -46,6 +47,23 @@ ensure_nvcc() {
 
 fetch_nccl() {
   wheels nccl nvidia-nccl-cu13==2.28.9
+}
+
+# Makes tch use the CPU part of PyTorch's wheel, in the version that it asks for. That part links
+# two small CUDA libraries, but needs no GPU.
+use_libtorch() {
+  wheels torch --no-deps --no-compile torch==2.16.0 nvidia-cuda-{runtime,cupti}==13.2.86
+  export LIBTORCH=$tools/torch/torch
+  export LD_LIBRARY_PATH=$LIBTORCH/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  # tch would link this, and it needs gigabytes of other libraries.
+  rm -f "$LIBTORCH/lib/libtorch_cuda.so"
+}
+
+# unoptimised COMMAND...: cargo, for code that takes far longer to optimise than to run. All projects
+# share one folder, so that each dependency builds once.
+unoptimised() {
+  CARGO_TARGET_DIR=$repository/target/unoptimised \
+    cargo "$1" --config "$repository/scripts/unoptimised.toml" "${@:2}"
 }
 
 # executables COMMAND [OPTION...]: runs cargo, and prints the name and path of each program built.

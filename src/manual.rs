@@ -4,6 +4,7 @@ macro_rules! pages {
     ($($(#[$condition:meta])? $name:ident: $file:literal,)*) => {$(
         $(#[$condition])?
         #[doc = include_str!(concat!("../docs/", $file))]
+        #[doc = concat!("\n<script>\n", include_str!("manual.js"), "</script>")]
         pub mod $name {}
     )*};
 }
@@ -16,6 +17,9 @@ pages! {
     launching: "launching.md",
     masks: "masks.md",
     migrating: "migrating.md",
+    // Its snippets need libtorch, and run with the tests of `ringattn-tch`.
+    #[cfg(not(doctest))]
+    tch: "tch.md",
     training: "training.md",
 }
 

@@ -1,6 +1,6 @@
 //! Attention from candle's own ops on the GPU, which keeps every score for the backward pass.
 
-#[path = "../../examples/train/unfused.rs"]
+#[path = "../../examples/support/unfused.rs"]
 mod ops;
 
 use anyhow::Result;

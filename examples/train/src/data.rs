@@ -27,7 +27,7 @@ pub struct Passage {
 }
 
 pub fn read_text(options: &Options) -> Result<String> {
-    let Some(path) = &options.text else { return Ok(include_str!("sample.txt").into()) };
+    let Some(path) = &options.text else { return Ok(include_str!("../sample.txt").into()) };
     let text = std::fs::read_to_string(path);
     let text = text.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(!text.trim().is_empty(), "{} has no text", path.display());

@@ -30,6 +30,7 @@ pub fn attend(q: &Tensor, k: &Tensor, v: &Tensor, mask: &Tensor) -> Result<Tenso
     };
     let scores = (by_head(q)? / (dim as f64).sqrt())?.matmul(&by_head(k)?.t()?)?;
     let scores = scores.to_dtype(DType::F32)?.broadcast_add(&mask.unsqueeze(1)?)?;
-    let probabilities = candle_nn::ops::softmax(&scores, D::Minus1)?.to_dtype(v.dtype())?;
-    probabilities.matmul(&by_head(v)?)?.transpose(1, 2)
+    let weights = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
+    let probabilities = weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?;
+    probabilities.to_dtype(v.dtype())?.matmul(&by_head(v)?)?.transpose(1, 2)
 }

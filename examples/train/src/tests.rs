@@ -60,6 +60,7 @@ fn check_task(task: &str) {
         "--ranks 3",
         "--ranks 4",
         "--ranks 4 --degree 2",
+        "--ranks 3 --recompute",
         "--ranks 2 --token-budget 110",
     ] {
         let found = train_on(TEXT, &format!("--tiny --task {task} --steps 3 {split}"));
@@ -86,7 +87,9 @@ fn grpo() {
 fn ranks_without_labels_and_groups_without_samples_take_part() {
     for task in ["sft", "dpo", "grpo"] {
         let run = |split| train_on("Owl", &format!("--tiny --task {task} --steps 2 {split}"));
-        assert_same(&run("--ranks 8 --degree 4"), &run("--ranks 1"), task);
+        let expected = run("--ranks 1");
+        assert_same(&run("--ranks 8 --degree 4"), &expected, task);
+        assert_same(&run("--ranks 8 --degree 4 --recompute"), &expected, task);
     }
 }
 

@@ -1,7 +1,5 @@
 //! Starts the ranks, as threads or as NCCL processes, and runs the steps on each.
 
-use std::sync::Mutex;
-
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
 use ringattn::train::{Mesh, Sampler};
@@ -38,17 +36,10 @@ pub fn train<T: Send>(
         return run(Rank { mesh, device: tensors, attention, world: Group::new(device, world)? });
     }
 
-    // Each thread takes its own communicator, so that its group notices when it is gone.
-    let mut in_groups = Vec::new();
-    for _ in 0..mesh.groups() {
-        in_groups.extend(Threads::new(mesh.degree())?.into_iter().map(Some));
-    }
-    let in_groups = Mutex::new(in_groups);
     let mut observations = Threads::run(ranks, |world| {
-        let in_group = in_groups.lock().unwrap()[world.rank()].take().expect("one for each rank");
         let mesh = Mesh::new(world.rank(), ranks, mesh.degree())?;
         let (tensors, device) = open_device(options, world.rank())?;
-        let attention = Attention::new(device.clone(), in_group)?;
+        let attention = Attention::new(device.clone(), world.split(mesh.group())?)?;
         run(Rank { mesh, device: tensors, attention, world: Group::new(device, world)? })
     })?;
     Ok(observations.swap_remove(0))

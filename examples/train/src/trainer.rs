@@ -1,6 +1,7 @@
 //! One rank's part of a training step.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::backprop::GradStore;
@@ -48,9 +49,9 @@ struct Shard {
 pub struct Trainer<'a> {
     options: &'a Options,
     rank: Rank,
-    pub policy: Llama,
+    pub policy: Arc<Llama>,
     /// The model before training, which DPO and GRPO compare with.
-    reference: Llama,
+    reference: Arc<Llama>,
     parameters: Vec<Var>,
     optimizer: AdamW,
 }
@@ -61,11 +62,14 @@ impl<'a> Trainer<'a> {
         let frozen = frozen.collect::<Result<Vec<_>, _>>()?;
         let parameters = frozen.iter().map(Var::from_tensor).collect::<Result<Vec<_>, _>>()?;
         let dtype = options.dtype()?;
-        let model = |weights: Vec<Tensor>| Llama {
-            architecture: checkpoint.architecture.clone(),
-            weights: checkpoint.weights.keys().cloned().zip(weights).collect(),
-            dtype,
-            device: rank.device.clone(),
+        let model = |weights: Vec<Tensor>| {
+            Arc::new(Llama {
+                architecture: checkpoint.architecture.clone(),
+                weights: checkpoint.weights.keys().cloned().zip(weights).collect(),
+                dtype,
+                device: rank.device.clone(),
+                recompute: options.recompute,
+            })
         };
         let policy = model(parameters.iter().map(|var| var.as_tensor().clone()).collect());
         let optimizer = AdamW::new_lr(parameters.clone(), options.learning_rate())?;
@@ -146,23 +150,29 @@ impl<'a> Trainer<'a> {
     }
 
     /// The log-probabilities of this rank's targets, for each row of the batch.
-    fn log_probabilities(&self, model: &Llama, tape: &Tape, shard: &Shard) -> Result<Vec<Tensor>> {
+    fn log_probabilities(
+        &self,
+        model: &Arc<Llama>,
+        tape: &Tape,
+        shard: &Shard,
+    ) -> Result<Vec<Tensor>> {
         let batch = shard.rows.len();
         let rows = shard.tokens.len() / batch;
         let mask = self.options.unfused.then(|| {
             let mask = |row: &Row| unfused::causal_mask(&row.documents, rows, &model.device);
             Tensor::stack(&shard.rows.iter().map(mask).collect::<Result<Vec<_>, _>>()?, 0)
         });
-        let mask = mask.transpose()?;
-        let hidden = model.forward(&shard.tokens, &shard.positions, &|q, k, v| {
+        let (mask, plan) = (mask.transpose()?, shard.plan.clone());
+        let attend = Arc::new(move |tape: &Tape, [q, k, v]: [&Tensor; 3]| {
             let batched = |x: &Tensor| x.reshape((batch, rows, x.dim(1)?, x.dim(2)?));
             let (q, k, v) = (batched(q)?, batched(k)?, batched(v)?);
             let out = match &mask {
                 Some(mask) => unfused::attend(&q, &k, &v, mask)?,
-                None => tape.attend(&shard.plan, Inputs::new(&q, &k, &v))?.out,
+                None => tape.attend(&plan, Inputs::new(&q, &k, &v))?.out,
             };
             out.flatten_to(1)
-        })?;
+        });
+        let hidden = model.forward(tape, &shard.tokens, &shard.positions, attend)?;
         let by_row = hidden.chunk(batch, 0)?.into_iter().zip(&shard.targets);
         by_row.map(|(hidden, targets)| Ok(model.log_probabilities(&hidden, targets)?)).collect()
     }
@@ -181,13 +191,12 @@ impl<'a> Trainer<'a> {
         })
     }
 
-    /// Adds the parameters' gradients to `total`. candle returns those of constants too, and each
-    /// with a graph that would keep the micro-batch's activations alive.
+    /// Adds the parameters' gradients to `total`. candle returns those of constants too.
     fn accumulate(&self, total: &mut GradStore, gradients: GradStore) -> Result<()> {
         let mut kept = GradStore::default();
         for parameter in &self.parameters {
             if let Some(gradient) = gradients.get(parameter) {
-                kept.insert(parameter, gradient.detach());
+                kept.insert(parameter, gradient.clone());
             }
         }
         Ok(total.extend(kept)?)

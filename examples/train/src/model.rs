@@ -3,11 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::f32::consts::TAU;
+use std::sync::Arc;
 
 use anyhow::ensure;
 use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops::{log_softmax, rms_norm_slow};
 use ringattn::Config;
+use ringattn::candle::Tape;
 use ringattn::train::Targets;
 use serde::Deserialize;
 
@@ -125,7 +127,7 @@ impl Architecture {
 }
 
 /// Maps q, k and v, each `[rows, heads, dim]`, to out.
-pub type Attend<'a> = dyn Fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor> + 'a;
+pub type Attend = dyn Fn(&Tape, [&Tensor; 3]) -> Result<Tensor> + Send + Sync;
 
 pub struct Llama {
     pub architecture: Architecture,
@@ -134,41 +136,71 @@ pub struct Llama {
     /// The type of matrix products and attention.
     pub dtype: DType,
     pub device: Device,
+    /// Whether each layer is a checkpoint.
+    pub recompute: bool,
+}
+
+/// The cosines and sines by which each row's heads turn.
+#[derive(Clone)]
+struct Rotation([Tensor; 2]);
+
+impl Rotation {
+    fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        let (Self([cos, sin]), halves) = (self, x.chunk(2, D::Minus1)?);
+        let turned = Tensor::cat(&[&halves[1].neg()?, &halves[0]], D::Minus1)?;
+        x.broadcast_mul(cos)? + turned.broadcast_mul(sin)?
+    }
 }
 
 impl Llama {
     /// The last hidden state of each row. Only `attend` looks at other rows, so `tokens` may be any
     /// part of a sequence.
-    pub fn forward(&self, tokens: &[u32], positions: &[u32], attend: &Attend) -> Result<Tensor> {
+    pub fn forward(
+        self: &Arc<Self>,
+        tape: &Tape,
+        tokens: &[u32],
+        positions: &[u32],
+        attend: Arc<Attend>,
+    ) -> Result<Tensor> {
         let frequencies = Tensor::new(self.architecture.rope_frequencies(), &self.device)?;
         let positions = Tensor::new(positions, &self.device)?.to_dtype(DType::F32)?;
         let angles = positions.reshape(((), 1, 1))?.broadcast_mul(&frequencies)?;
         let angles = Tensor::cat(&[&angles, &angles], D::Minus1)?;
-        let (cos, sin) = (angles.cos()?, angles.sin()?);
-        let rotate = |x: Tensor| {
-            let halves = x.chunk(2, D::Minus1)?;
-            let turned = Tensor::cat(&[&halves[1].neg()?, &halves[0]], D::Minus1)?;
-            (x.broadcast_mul(&cos)? + turned.broadcast_mul(&sin)?)?.to_dtype(self.dtype)
-        };
+        let rotation = Rotation([angles.cos()?, angles.sin()?]);
 
         let mut x =
             self.weight("model.embed_tokens").embedding(&Tensor::new(tokens, &self.device)?)?;
-        for layer in 0..self.architecture.num_hidden_layers {
-            let name = |part| format!("model.layers.{layer}.{part}");
-            let linear = |part, input: &Tensor| self.linear(&name(part), input);
-
-            let normed = self.norm(&name("input_layernorm"), &x)?;
-            let by_head = (tokens.len(), (), self.architecture.head_dim());
-            let q = rotate(linear("self_attn.q_proj", &normed)?.reshape(by_head)?)?;
-            let k = rotate(linear("self_attn.k_proj", &normed)?.reshape(by_head)?)?;
-            let v = linear("self_attn.v_proj", &normed)?.reshape(by_head)?.to_dtype(self.dtype)?;
-            x = (x + linear("self_attn.o_proj", &attend(&q, &k, &v)?.flatten_from(1)?)?)?;
-
-            let normed = self.norm(&name("post_attention_layernorm"), &x)?;
-            let gate = linear("mlp.gate_proj", &normed)?.silu()?;
-            x = (x + linear("mlp.down_proj", &(gate * linear("mlp.up_proj", &normed)?)?)?)?;
+        for index in 0..self.architecture.num_hidden_layers {
+            let (model, rotation, attend) = (self.clone(), rotation.clone(), attend.clone());
+            let layer = move |tape: &Tape, [x]: [&Tensor; 1]| {
+                Ok([model.layer(index, x, &rotation, |qkv| attend(tape, qkv))?])
+            };
+            [x] = if self.recompute { tape.checkpoint([&x], layer)? } else { layer(tape, [&x])? };
         }
         self.norm("model.norm", &x)
+    }
+
+    fn layer(
+        &self,
+        index: usize,
+        x: &Tensor,
+        rotation: &Rotation,
+        attend: impl Fn([&Tensor; 3]) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let name = |part| format!("model.layers.{index}.{part}");
+        let linear = |part, input: &Tensor| self.linear(&name(part), input);
+
+        let normed = self.norm(&name("input_layernorm"), x)?;
+        let by_head = (x.dim(0)?, (), self.architecture.head_dim());
+        let project = |part| linear(part, &normed)?.reshape(by_head);
+        let q = rotation.apply(&project("self_attn.q_proj")?)?.to_dtype(self.dtype)?;
+        let k = rotation.apply(&project("self_attn.k_proj")?)?.to_dtype(self.dtype)?;
+        let v = project("self_attn.v_proj")?.to_dtype(self.dtype)?;
+        let x = (x + linear("self_attn.o_proj", &attend([&q, &k, &v])?.flatten_from(1)?)?)?;
+
+        let normed = self.norm(&name("post_attention_layernorm"), &x)?;
+        let gate = linear("mlp.gate_proj", &normed)?.silu()?;
+        x + linear("mlp.down_proj", &(gate * linear("mlp.up_proj", &normed)?)?)?
     }
 
     /// The log-probability of each target. Rows without one get no logits.

@@ -6,7 +6,7 @@
 
 mod checkpoint;
 mod data;
-#[path = "../support/exit.rs"]
+#[path = "../../support/exit.rs"]
 mod exit;
 mod launch;
 mod losses;
@@ -15,6 +15,7 @@ mod plot;
 #[cfg(test)]
 mod tests;
 mod trainer;
+#[path = "../../support/unfused.rs"]
 mod unfused;
 
 use std::io::Write;
@@ -77,6 +78,9 @@ struct Options {
     /// The most tokens in a micro-batch.
     #[arg(long, default_value_t = 4096)]
     token_budget: usize,
+    /// Keeps only each layer's input and what attention saved, and recomputes the rest.
+    #[arg(long)]
+    recompute: bool,
     /// AdamW's [default: 2e-5, or 3e-3 with --tiny; a tenth of that for DPO and GRPO].
     #[arg(long)]
     learning_rate: Option<f64>,
