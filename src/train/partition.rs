@@ -134,18 +134,9 @@ impl Partition {
 impl MicroBatch {
     fn new(source: &Documents, mut indices: Vec<usize>) -> Result<Self> {
         indices.sort_unstable();
-        let ranges = indices.iter().map(|&index| source.query_rows_of(index));
-        let place_of = |parent| indices.partition_point(|&index| index < parent) as i64;
-        let parents = indices.iter().map(|&index| source.parent(index).map_or(-1, place_of));
-        let prefixes = Vec::from_iter(indices.iter().map(|&index| source.prefix_lm_length(index)));
-
-        let lengths = Vec::from_iter(ranges.clone().map(|rows| rows.len()));
-        let mut documents =
-            Documents::from_lengths(&lengths)?.with_parents(&Vec::from_iter(parents))?;
-        if prefixes.iter().any(|&length| length > 0) {
-            documents = documents.with_prefix_lm(&prefixes)?;
-        }
-        let mut source_rows: Rows = ranges.collect();
+        let mut documents = source.select(&indices)?;
+        let mut source_rows =
+            Rows::from_iter(indices.iter().map(|&index| source.query_rows_of(index)));
         // A copy of a real row holds values that any model can take.
         if let Some(row) = source.real_rows().iter().next().filter(|_| documents.tokens() == 0) {
             (documents, source_rows) = (documents.padded_to(1)?, (row..row + 1).into());
@@ -158,7 +149,7 @@ impl MicroBatch {
         &self.indices
     }
 
-    /// These documents packed tightly on their own, with their parents and prefixes.
+    /// These documents packed tightly on their own, with their parents and masks.
     pub fn documents(&self) -> &Documents {
         &self.documents
     }

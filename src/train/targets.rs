@@ -39,23 +39,30 @@ impl Targets {
     /// be learned. Each label becomes a target of the row before it in its document or, for a
     /// first token, of its parent's last row. Padding has none.
     ///
-    /// Labels inside a prefix-LM prefix are dropped, since the rows before them see them. Labels in
-    /// a shared prefix count once, however many children it has.
+    /// A label is dropped if the row before it sees it, in a prefix-LM prefix or in bidirectional
+    /// rows, and so are all of a noised copy's. Under ranges or a block-causal config, leave such
+    /// labels out yourself. Labels in a shared prefix count once, however many children it has.
     pub fn next_token<I: Copy + TryInto<i128>>(
         documents: &Documents,
         labels: &[I],
     ) -> Result<Self> {
         check_length("the length of labels", labels.len(), "rows", documents.rows())?;
         let mut targets = Vec::new();
-        for document in 0..documents.count() {
+        for document in (0..documents.count()).filter(|&index| documents.original(index).is_none())
+        {
             let rows = documents.query_rows_of(document);
             let open_end = rows.start + documents.prefix_lm_length(document);
+            let runs = documents.bidirectional_rows(document);
+            let is_inside_a_run = |row: u32| {
+                let next = runs.get(runs.partition_point(|run| run.end <= row));
+                next.is_some_and(|run| run.start < row)
+            };
             for row in rows.clone() {
                 let label = wide(labels[row as usize]);
                 let predictor = if row == rows.start {
                     last_row_of_ancestors(documents, document)
                 } else {
-                    (row >= open_end).then(|| row - 1)
+                    (row >= open_end && !is_inside_a_run(row)).then(|| row - 1)
                 };
                 let Some(predictor) = predictor.filter(|_| label >= 0) else { continue };
                 let too_large = |_| Error::entry("labels", row as usize, label, "below 2^32");

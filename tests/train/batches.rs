@@ -29,6 +29,16 @@ fn prompts_padding_and_open_prefixes_have_no_targets() -> Result<()> {
 }
 
 #[test]
+fn rows_that_see_their_label_and_noised_copies_have_no_targets() -> Result<()> {
+    let labels = Vec::from_iter(0..8);
+    let images = lengths(&[8]).with_bidirectional([1..4, 4..6])?;
+    assert_eq!(Targets::next_token(&images, &labels)?.tokens(), [1, 4, 6, 7]);
+    let diffusion = Documents::clean_and_noised(&[4])?;
+    assert_eq!(Targets::next_token(&diffusion, &labels)?.tokens(), [1, 2, 3]);
+    Ok(())
+}
+
+#[test]
 fn a_shared_prompt_predicts_the_first_token_of_each_completion() -> Result<()> {
     let (prompt, completion) = ([IGNORE; 3], |index: i64| [10 + index, 20 + index]);
     let shared =

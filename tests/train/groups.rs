@@ -1,6 +1,9 @@
 //! Rank groups, samplers and micro-batches.
 
+use std::iter::once;
+
 use proptest::prelude::*;
+use ringattn::{MaskRange, RangeKind};
 
 use super::*;
 
@@ -50,6 +53,21 @@ fn the_cost_follows_the_mask() -> Result<()> {
     };
     assert_eq!(with_the_longest(causal())?, 1);
     assert_eq!(with_the_longest(causal().window_left(1))?, 2);
+    Ok(())
+}
+
+#[test]
+fn micro_batches_keep_their_documents_masks() -> Result<()> {
+    let range = |rows: std::ops::Range<usize>| MaskRange::new(rows.clone(), rows, RangeKind::Full);
+    let masked = |documents: Documents, first: usize| {
+        documents.with_bidirectional(once(first..first + 2))?.with_ranges([range(first..first + 3)])
+    };
+    let partition = Partition::new(&masked(lengths(&[4, 5]), 5)?, &[&causal()], 5, 1)?;
+    let second = partition.micro_batches(0)?.iter().find(|batch| batch.indices() == [1]);
+    assert_eq!(second.unwrap().documents(), &masked(lengths(&[5]), 1)?);
+
+    let partition = Partition::new(&Documents::clean_and_noised(&[3, 3])?, &[&causal()], 6, 2)?;
+    assert_eq!(partition.micro_batches(1)?[0].documents(), &Documents::clean_and_noised(&[3])?);
     Ok(())
 }
 
