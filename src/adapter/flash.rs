@@ -36,8 +36,7 @@ pub fn attend<F: Framework, I: Copy + PartialEq + TryInto<i128>>(
         documents = documents.with_keys(key_offsets, key_rows)?;
     }
 
-    let mut config = Config::new(heads, kv_heads, qk_dim).v_dim(v_dim);
-    config.scale = options.scale.unwrap_or(config.scale);
+    let mut config = Config::new(heads, kv_heads, qk_dim).v_dim(v_dim).scale(options.scale);
     [config.mask.window_left, config.mask.window_right] = options.window;
     config.softcap = (options.softcap != 0.0).then_some(options.softcap);
     config.alibi_slopes = options.alibi_slopes;

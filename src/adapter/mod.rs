@@ -7,8 +7,8 @@
 pub(crate) mod attend;
 pub mod flash;
 mod framework;
-mod gather;
 pub(crate) mod memory;
+mod moves;
 mod sums;
 pub(crate) mod tape;
 

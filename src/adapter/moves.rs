@@ -5,12 +5,14 @@ use super::memory::{Form, Operand, Output};
 use super::{Backward, Framework, Op, Tape, collective};
 use crate::{AsView, Error, Group, Result, Sharding, Tensor, View};
 
+const NAME: &str = "the per-token tensor";
+
 impl<F: Framework> Tape<'_, F> {
     /// All ranks' rows of `local` (`[rows_per_rank, ..]`) in document order, for a loss that every
     /// rank then computes **alike**. Each rank takes its own rows of the gradient, so parameter
     /// gradients are partial as usual, and not multiplied by the number of ranks.
     pub fn gather(&self, sharding: &Sharding, local: &F::Tensor) -> Result<F::Tensor, F::Error> {
-        self.gather_with(sharding, local, Backward::Local)
+        self.record_move(sharding, local, [Move::Gather, Move::Shard], Backward::Local)
     }
 
     /// As [`gather`](Self::gather), for when each rank computes **another term** of the loss from
@@ -20,50 +22,106 @@ impl<F: Framework> Tape<'_, F> {
         sharding: &Sharding,
         local: &F::Tensor,
     ) -> Result<F::Tensor, F::Error> {
-        self.gather_with(sharding, local, Backward::AlwaysCollective)
+        let moves = [Move::Gather, Move::SumAndShard];
+        self.record_move(sharding, local, moves, Backward::AlwaysCollective)
     }
 
-    fn gather_with(
+    /// [`Group::tokens_to_heads`]: from `[rows_per_rank, heads, ..]` to all rows of
+    /// [this rank's share](Group::head_share) of the heads, for a layer such as linear attention.
+    pub fn tokens_to_heads(
         &self,
         sharding: &Sharding,
         local: &F::Tensor,
+    ) -> Result<F::Tensor, F::Error> {
+        collective(self.attention.group(), || {
+            // A tensor without that axis is refused by the move.
+            let heads = F::describe(NAME, local)?.shape.get(1).copied().unwrap_or(0);
+            let moves = [Move::ToHeads, Move::ToTokens { heads }];
+            self.record_move(sharding, local, moves, Backward::Collective)
+        })
+    }
+
+    /// The inverse of [`tokens_to_heads`](Self::tokens_to_heads), to `heads` heads in all.
+    pub fn heads_to_tokens(
+        &self,
+        sharding: &Sharding,
+        whole: &F::Tensor,
+        heads: usize,
+    ) -> Result<F::Tensor, F::Error> {
+        // A rank without a head may skip its layer, and pass an empty constant.
+        let some_are_idle = heads < self.attention.group().size();
+        let backward =
+            if some_are_idle { Backward::AlwaysCollective } else { Backward::Collective };
+        self.record_move(sharding, whole, [Move::ToTokens { heads }, Move::ToHeads], backward)
+    }
+
+    fn record_move(
+        &self,
+        sharding: &Sharding,
+        input: &F::Tensor,
+        [forward, adjoint]: [Move; 2],
         backward: Backward,
     ) -> Fallible<F::Tensor, F> {
         let group = self.attention.group();
         collective(group, || {
-            let (form, whole) = map_rows::<F>(group, local, |local| group.gather(sharding, local))?;
-            let (group, sharding, inputs) = (group.clone(), sharding.clone(), [local]);
-            let [whole] =
-                self.record(Op::new(&inputs, [whole], backward, move |_, upstream| {
-                    let adjoint = |d_whole: &View<'_>| match backward {
-                        Backward::Local => group.shard(&sharding, d_whole),
-                        _ => group.gather_adjoint(&sharding, d_whole),
+            let (form, output) = forward.apply::<F>(group, sharding, input)?;
+            let (group, sharding, inputs) = (group.clone(), sharding.clone(), [input]);
+            let [output] =
+                self.record(Op::new(&inputs, [output], backward, move |_, upstream| {
+                    let (_, gradient) = match &upstream[0] {
+                        Some(upstream) => adjoint.apply::<F>(&group, &sharding, upstream)?,
+                        None => {
+                            adjoint.apply::<F>(&group, &sharding, &form.zeros(group.device())?)?
+                        }
                     };
-                    let (_, d_local) = match &upstream[0] {
-                        Some(d_whole) => map_rows::<F>(&group, d_whole, adjoint)?,
-                        None => map_rows::<F>(&group, &form.zeros(group.device())?, adjoint)?,
-                    };
-                    Ok(vec![Some(d_local.into_tensor())])
+                    Ok(vec![Some(gradient.into_tensor())])
                 }))?;
-            Ok(whole)
+            Ok(output)
         })
     }
 }
 
-/// Applies an op that changes the first axis alone.
-fn map_rows<F: Framework>(
-    group: &Group,
-    tensor: &F::Tensor,
-    op: impl FnOnce(&View<'_>) -> Result<Tensor>,
-) -> Fallible<(Form<F>, Output<F>), F> {
-    let name = "the tensor to gather";
-    let mut form = Form::<F>::of(name, tensor)?;
-    let Some((rows, row_shape)) = form.shape.split_first_mut() else {
-        return Err(Error::tensor(name, "no axis", "one of rows").into());
-    };
-    let operand = Operand::<F>::dense(name, tensor, [*rows, 1, row_shape.iter().product()])?;
-    let result = op(&operand.read()?.view())?;
-    *rows = result.shape()[0];
-    let output = form.filled(group.device(), result)?;
-    Ok((form, output))
+#[derive(Clone, Copy)]
+enum Move {
+    Gather,
+    Shard,
+    SumAndShard,
+    ToHeads,
+    ToTokens { heads: usize },
+}
+
+impl Move {
+    fn run(self, group: &Group, sharding: &Sharding, tensor: &View<'_>) -> Result<Tensor> {
+        match self {
+            Self::Gather => group.gather(sharding, tensor),
+            Self::Shard => group.shard(sharding, tensor),
+            Self::SumAndShard => group.gather_adjoint(sharding, tensor),
+            Self::ToHeads => group.tokens_to_heads(sharding, tensor),
+            Self::ToTokens { heads } => group.heads_to_tokens(sharding, tensor, heads),
+        }
+    }
+
+    /// Changes the axis of rows and perhaps that of heads, and keeps those after them.
+    fn apply<F: Framework>(
+        self,
+        group: &Group,
+        sharding: &Sharding,
+        tensor: &F::Tensor,
+    ) -> Fallible<(Form<F>, Output<F>), F> {
+        let mut form = Form::<F>::of(NAME, tensor)?;
+        let has_heads = matches!(self, Self::ToHeads | Self::ToTokens { .. });
+        let (changed, shape) = match (has_heads, &*form.shape) {
+            (false, [rows, rest @ ..]) => (1, [*rows, 1, rest.iter().product()]),
+            (true, [rows, heads, rest @ ..]) => (2, [*rows, *heads, rest.iter().product()]),
+            (_, shape) => {
+                let expected = if has_heads { "[rows, heads, ..]" } else { "[rows, ..]" };
+                Err(Error::tensor(NAME, format!("shape {shape:?}"), expected))?
+            }
+        };
+        let operand = Operand::<F>::dense(NAME, tensor, shape)?;
+        let result = self.run(group, sharding, &operand.read()?.view())?;
+        form.shape[..changed].copy_from_slice(&result.shape()[..changed]);
+        let output = form.filled(group.device(), result)?;
+        Ok((form, output))
+    }
 }

@@ -179,6 +179,9 @@ fn bad_input_is_named() -> Result<()> {
     assert_refused(with_k(k.narrow(0, 0, 11)?), "k has shape [11, 2, 8]");
     assert_refused(with_k(k.reshape((2, 6, 2, 8))?), "the batch axis of q's");
     assert_refused(tape.attend(&plan, inputs.sinks(&random(0, 3))), "sinks has shape [3");
+    let sharding = Sharding::contiguous(&Documents::from_cu_seqlens(OFFSETS)?, 1)?;
+    assert_refused(tape.tokens_to_heads(&sharding, &random(0, 12)), "needs [rows, heads, ..]");
+    assert_refused(tape.gather(&sharding, &random(0, ())), "needs [rows, ..]");
     let saved = tape.attend(&plan, inputs)?;
     let wrong = Saved::new(saved.out.clone(), saved.lse.clone(), saved.out.clone());
     assert_refused(tape.replay(&plan, inputs, &wrong), "the saved remainder has");

@@ -2,7 +2,7 @@
 
 use ringattn::candle::{Inputs, Tape, sum_gradients};
 use ringattn::train::Targets;
-use ringattn::{Config, Documents, Plan, Saved, Sharding, Threads};
+use ringattn::{Config, Documents, MaskRange, Plan, RangeKind, Saved, Sharding, Threads};
 
 use super::*;
 
@@ -144,6 +144,40 @@ fn partial_losses_on_gathered_rows_add_up() -> Result<()> {
         let whole = tape.gather_for_partial_losses(&rank.sharding, &rank.two_layers(tape)?)?;
         let ranks = rank.sharding.ranks();
         loss_of(&whole)? * ((rank.index() + 1) as f64 / (ranks * (ranks + 1) / 2) as f64)
+    })
+}
+
+/// With two heads, some of three or four ranks get none.
+#[test]
+fn a_layer_between_two_all_to_alls_sees_all_tokens() -> Result<()> {
+    assert_as_one_rank(|rank, tape| {
+        let whole = tape.tokens_to_heads(&rank.sharding, &rank.two_layers(tape)?)?;
+        assert_eq!(whole.dims(), [TOKENS, rank.attention.group().head_share(2).len(), 8]);
+        let mixed = match whole.elem_count() {
+            0 => whole.detach(),
+            _ => whole.broadcast_mul(&whole.sum_keepdim(0)?)?,
+        };
+        let out = tape.heads_to_tokens(&rank.sharding, &mixed, 2)?;
+        rank.loss_from(9, &out)?.map_or_else(|| Tensor::new(0_f32, &Device::Cpu), Ok)
+    })
+}
+
+#[test]
+fn cross_attention_under_a_mask_of_ranges() -> Result<()> {
+    const KEYS: usize = 23;
+    assert_as_one_rank(|rank, tape| {
+        let ranges = [(0..7, 3..20, RangeKind::Causal), (11..TOKENS, 20..KEYS, RangeKind::Full)];
+        let documents = rank.sharding.documents().clone().with_keys(&[0, 20, KEYS], KEYS)?;
+        let documents =
+            documents.with_ranges(ranges.map(|(q, k, kind)| MaskRange::new(q, k, kind)))?;
+        let sharding = Sharding::contiguous(&documents, rank.sharding.ranks())?;
+        let memory =
+            sharding.keys().shard(rank.index(), &random(5, KEYS * 16).to_vec1::<f32>()?, 0.0)?;
+        let memory = Tensor::new(memory, &Device::Cpu)?.reshape(((), 2, 8))?;
+        let (q, kv) = (rank.two_layers(tape)?, memory.broadcast_mul(&rank.parameters[1])?);
+        let plan = rank.attention.plan(&sharding, &Config::new(2, 2, 8))?;
+        let out = tape.attend(&plan, Inputs::new(&q, &kv, &kv))?.out;
+        rank.loss_from(1, &out).map(Option::unwrap)
     })
 }
 

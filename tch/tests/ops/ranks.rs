@@ -92,6 +92,16 @@ fn partial_losses_on_gathered_rows_add_up() -> Result<()> {
     })
 }
 
+/// With two heads, one of three ranks gets none.
+#[test]
+fn a_layer_between_two_all_to_alls_sees_all_tokens() -> Result<()> {
+    assert_as_one_rank(|rank, tape| {
+        let whole = tape.tokens_to_heads(&rank.sharding, &rank.two_layers(tape)?)?;
+        let mixed = if whole.numel() == 0 { whole.detach() } else { whole.cumsum(0, None) };
+        Ok(tape.heads_to_tokens(&rank.sharding, &mixed, 2)?.square().sum(None))
+    })
+}
+
 #[test]
 fn a_rank_that_gathers_constants_still_passes_on_its_gradient() -> Result<()> {
     let gradients = Threads::run(2, |communicator| {
