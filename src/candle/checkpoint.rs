@@ -9,7 +9,7 @@ use crate::adapter::attend::other_calls;
 use crate::adapter::memory::Output;
 use crate::adapter::tape::Recompute;
 use crate::adapter::{Backward, Op, collective};
-use crate::{Attention, Saved};
+use crate::{Attention, Error, Saved};
 
 impl Tape<'_> {
     /// Runs `layer`, and keeps only its inputs, its outputs and what its attention saved. The
@@ -34,7 +34,7 @@ impl Tape<'_> {
             let outputs = results.iter().map(copy).collect::<Result<Vec<_>>>()?;
 
             let last_link = tape.graph.chain.last_link();
-            let variables = variables_behind(results.iter().chain(&last_link));
+            let variables = self.variables_behind(results.iter().chain(&last_link))?;
             let checkpoint = Checkpoint {
                 attention: self.attention.clone(),
                 layer,
@@ -50,6 +50,22 @@ impl Tape<'_> {
                 checkpoint.differentiate(upstream)
             }))
         })
+    }
+
+    /// Each variable that any of a layer's `results` depends on, once.
+    fn variables_behind<'a>(
+        &self,
+        results: impl Iterator<Item = &'a Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let (nodes, mut seen) = (results.flat_map(Tensor::sorted_nodes), HashSet::new());
+        let variables = nodes.filter(|node| seen.insert(node.id()) && node.is_variable());
+        let variables = variables.cloned().collect();
+        // The layer's backward pass would go on into that op, perhaps on some ranks only.
+        if self.graph.chain.first_link().is_some_and(|link| seen.contains(&link.id())) {
+            let found = "computed from an earlier op among the ranks";
+            Err(Error::invalid("a tensor that the layer owns", found, "one of its inputs"))?;
+        }
+        Ok(variables)
     }
 }
 
@@ -95,10 +111,4 @@ impl<L, const I: usize> Checkpoint<L, I> {
         let gradients = tape.backward(&sum)?;
         Ok(leaves.iter().chain(&self.variables).map(|leaf| gradients.get(leaf).cloned()).collect())
     }
-}
-
-/// Each variable that any of `tensors` depends on, once.
-fn variables_behind<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Vec<Tensor> {
-    let (nodes, mut seen) = (tensors.flat_map(Tensor::sorted_nodes), HashSet::new());
-    nodes.filter(|node| node.is_variable() && seen.insert(node.id())).cloned().collect()
 }

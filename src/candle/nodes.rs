@@ -20,16 +20,21 @@ use super::Candle;
 use crate::Group;
 use crate::adapter::{Backward, Differentiate, Framework, Op, collective};
 
-/// The last link of the latest op whose backward pass needs other ranks.
+/// The last link of each op whose backward pass needs other ranks.
 ///
 /// candle visits nodes in an order that follows the graph's shape, which may differ between ranks.
 /// So each such op hangs on the one before it.
 #[derive(Debug, Default)]
-pub(super) struct Chain(Mutex<Option<Tensor>>);
+pub(super) struct Chain(Mutex<Vec<Tensor>>);
 
 impl Chain {
     pub fn last_link(&self) -> Option<Tensor> {
-        self.0.lock().clone()
+        self.0.lock().last().cloned()
+    }
+
+    /// Whatever depends on any of the ops depends on this.
+    pub fn first_link(&self) -> Option<Tensor> {
+        self.0.lock().first().cloned()
     }
 
     pub fn record(&self, group: &Group, op: Op<'_, Candle>) -> Result<Vec<Tensor>> {
@@ -45,8 +50,8 @@ impl Chain {
             passes: Mutex::default(),
         });
 
-        let mut last_link = self.0.lock();
-        let mut link = match (backward, &*last_link) {
+        let mut chain = self.0.lock();
+        let mut link = match (backward, chain.last()) {
             (Backward::Collective | Backward::AlwaysCollective, Some(link)) => link.clone(),
             (Backward::AlwaysCollective, None) => {
                 Var::zeros((), DType::F32, inputs[0].device())?.into_inner()
@@ -58,7 +63,7 @@ impl Chain {
             link = link.apply_op3(inputs[first], inputs.get(first + 1).unwrap_or(&&link), node)?;
         }
         if backward != Backward::Local {
-            *last_link = Some(link.clone());
+            chain.push(link.clone());
         }
 
         let outputs = outputs.into_iter().enumerate().map(|(index, output)| {

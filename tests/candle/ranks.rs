@@ -256,6 +256,16 @@ fn checkpoints_keep_ranks_without_labels_in_step() -> Result<()> {
 }
 
 #[test]
+fn a_checkpoint_may_not_own_the_result_of_an_earlier_call() {
+    let outcome = on_ranks(2, &causal(), |rank| {
+        let tape = Tape::new(&rank.attention);
+        let encoded = rank.two_layers(&tape)?;
+        tape.checkpoint([&rank.x], move |_, [x]| Ok([(x + &encoded)?]))
+    });
+    assert_refused(outcome, "must be one of its inputs");
+}
+
+#[test]
 fn a_parameter_that_no_rank_used_gets_no_gradient() -> Result<()> {
     on_ranks(2, &causal(), |rank| {
         let mut gradients = rank.parameters[rank.index()].sum_all()?.backward()?;

@@ -86,8 +86,9 @@ impl Threads {
 
     /// Runs `body` on `ranks` threads, and returns the results in rank order.
     ///
-    /// A rank leaves the group, and those split from it, when its `body` returns. If ranks fail, the error is that of the one
-    /// that failed first. A panic stops the other ranks and is then resumed.
+    /// A rank leaves the group, and those split from it, when its `body` returns. If ranks fail,
+    /// the error is that of the one that failed first. A panic stops the other ranks and is then
+    /// resumed.
     ///
     /// ```
     /// use ringattn::{Communicator, Error, Threads};
