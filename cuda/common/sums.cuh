@@ -22,6 +22,11 @@ DEVICE void add_four(float (&values)[N], int i, float4 sum, float upper = 1, flo
 }
 
 template <int N>
+DEVICE void set_four(float (&values)[N], int i, float4 four) {
+  values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+}
+
+template <int N>
 DEVICE float4 four_from(const float (&values)[N], int i) {
   return {values[i], values[i + 1], values[i + 2], values[i + 3]};
 }

@@ -1,14 +1,18 @@
 // dQ, dK and dV in five products. A block owns KEYS keys of one KV head, and the query tiles of its
 // whole group stream past, ROWS rows to a step:
 //
-//   barrier | S = K Q^T   dP = V dO^T   P, dS | barrier | dV += P dO   dK += dS Q | dQ += dS^T K
-//           |           KEYS × ROWS           |         |       KEYS × dim        |  ROWS × dim
+//   S = K Q^T, dP = V dO^T -> P, dS | dV += P dO, dK += dS Q | dQ += dS^T K
+//            KEYS × ROWS            |       KEYS × dim       |  ROWS × dim
+//                          sharers meet            the block meets
 //
 // Each 16 or 32 keys belong to SHARERS warps. Those split the columns of S, trade P and dS through
-// shared memory, and then split the columns of dK and dV. A warp that has its keys to itself goes
-// straight on to dK and dV, before the barrier. All warps split dQ.
+// shared memory, and then split the columns of dK and dV. A warp that has its keys to itself needs
+// no trade. All warps split dQ.
 //
-// Without an address for dQ it computes the others alone, as the second half of the split pass.
+// With one slot for Q and dO, the next step's rows load during dQ. With two, the block's halves run
+// up to a product apart, so that one multiplies while the other loads or takes exponentials.
+//
+// Without an address for dQ it computes only dK and dV, as the second half of the split pass.
 #pragma once
 
 #include "common/finish_keys.cuh"
@@ -17,6 +21,15 @@
 #include "sm80/step_gradient.cuh"
 #include "sm80/view.cuh"
 
+// Each half of a block of eight warps tells the other that it is past one point, and later waits to
+// hear the same. It takes the named barriers FIRST and FIRST + 1.
+template <int FIRST>
+struct SplitBarrier {
+  static DEVICE void arrive() { bar_arrive(FIRST + 1 - threadIdx.x / 128, 256); }
+  // The half's own warps meet here as well.
+  static DEVICE void await() { bar_sync(FIRST + threadIdx.x / 128, 256); }
+};
+
 template <class Element, int QK_DIM, int V_DIM, Variant VARIANT, const Instance& SIZES>
 struct WarpBackward {
   static constexpr int WARPS = SIZES.warps, THREADS = 32 * WARPS, SHARERS = SIZES.key_sharers;
@@ -24,10 +37,9 @@ struct WarpBackward {
   static constexpr int COLUMNS = SIZES.score_columns;
   // Of 16 keys, in a warp.
   static constexpr int BANDS = KEYS * SHARERS / WARPS / 16;
-  // With a second slot, rows load during a whole step, and one step flows into the next.
   static constexpr bool OVERLAPS = SLOTS == 2;
   static_assert(!OVERLAPS || (WARPS == 8 && SHARERS * COLUMNS == ROWS),
-                "each warp must post once, and both halves of the block");
+                "split barriers need eight warps, each of which posts once in a step");
   static_assert(WARPS <= KEY_WARPS, "each warp needs a counter for its part of dK and dV");
   static_assert(COLUMNS == 16 || COLUMNS == 32, "a slot has one flag for each 32 rows");
 
@@ -72,7 +84,7 @@ struct WarpBackward {
     if (OVERLAPS) {
       slot_of(0).finish_load(params, next);
       bar_sync(WHOLE_BLOCK, THREADS);
-      announce_step_end();
+      StepDone::arrive();
     }
 
     // These wait for global memory, so each has a warp that loads nothing.
@@ -98,14 +110,13 @@ struct WarpBackward {
         }
         next = step.next(params, claim);
         if (awaits) destinations().template open<QK_DIM>(params, step, count);
-        if (OVERLAPS && next.visit >= 0) next_slot.start_load(params, next);
 
 #pragma unroll 1
         for (int column = share() * COLUMNS; column < ROWS; column += SHARERS * COLUMNS) {
           const View<COLUMNS> view(columns.start - column, columns.end - column);
           Products weights = {}, gradients = {};
           const auto post = [&] {
-            if (OVERLAPS) await_step_end();  // The last step's dQ has read dS.
+            if (OVERLAPS) StepDone::await();  // The last step's dQ has read dS.
 #pragma unroll
             for (int band = 0; band < BANDS; ++band) {
               const int row = first_key() + 16 * band;
@@ -127,6 +138,8 @@ struct WarpBackward {
           }
         }
         if (OVERLAPS && hands_on && count > 0) destinations().close(params, count - 1);
+        if (OVERLAPS && next.visit >= 0) next_slot.start_load(params, next);
+        if (OVERLAPS) Posted::arrive();
 
         if constexpr (SHARERS > 1) {
           bar_sync(FIRST_SHARERS + warp() / SHARERS, 32 * SHARERS);  // Their P and dS are whole.
@@ -136,26 +149,34 @@ struct WarpBackward {
           }
         }
 
-        if (OVERLAPS && next.visit >= 0) next_slot.finish_load(params, next);
-        bar_sync(WHOLE_BLOCK, THREADS);  // dS is whole, the slot is free, and the sums are ours.
-        if (!OVERLAPS && next.visit >= 0) next_slot.start_load(params, next);
+        // dQ needs all of dS, and the ticket that one thread has waited for.
+        if constexpr (OVERLAPS) {
+          if (next.visit >= 0) next_slot.finish_load(params, next);
+          SlotsTurned::arrive();
+          Posted::await();
+        } else {
+          bar_sync(WHOLE_BLOCK, THREADS);
+          if (next.visit >= 0) next_slot.start_load(params, next);
+        }
         if (has_d_q) QueryGradient::add(params, d_s(), k(), destinations(), count);
-        if (OVERLAPS) announce_step_end();
+        if constexpr (OVERLAPS) {
+          StepDone::arrive();
+          SlotsTurned::await();  // The next slot is full, and no warp still reads this one.
+        }
       }
     }
 
-    OVERLAPS ? await_step_end() : bar_sync(WHOLE_BLOCK, THREADS);  // The last sums are stored.
+    OVERLAPS ? StepDone::await() : bar_sync(WHOLE_BLOCK, THREADS);  // The last sums are stored.
     if (hands_on) destinations().close(params, count - 1);
     finish_keys(params, claim, d_k, d_v);
   }
 
  private:
   // Named barriers.
-  static constexpr int WHOLE_BLOCK = 1, STEP_ENDS = 2, FIRST_SHARERS = 4;
-
-  // A barrier in two halves, so that no warp waits long. Each half of the block tells the other.
-  static DEVICE void announce_step_end() { bar_arrive(STEP_ENDS + 1 - warp() / 4, THREADS); }
-  static DEVICE void await_step_end() { bar_sync(STEP_ENDS + warp() / 4, THREADS); }
+  static constexpr int WHOLE_BLOCK = 1, FIRST_SHARERS = 8;
+  using Posted = SplitBarrier<2>;
+  using SlotsTurned = SplitBarrier<4>;
+  using StepDone = SplitBarrier<6>;
 
   // Computes P and dS for the warp's keys and the slot's rows from `column` on.
   static DEVICE void score(Products& weights, Products& gradients, Scores tile, Slot slot,

@@ -57,7 +57,7 @@ struct Destinations {
 template <class Element, int DIM, int KEYS, int ROWS, int WARPS>
 struct StepGradient {
   static constexpr int BANDS = ROWS == TILE_ROWS ? 2 : 1, SHARERS = WARPS * BANDS * 16 / ROWS;
-  // The columns of one pass. dK and dV leave a thread the registers for 32 products and their sums.
+  // The columns of one pass. dK and dV leave a thread the registers for 32 sums.
   static constexpr int WIDEST = 64 * SHARERS / BANDS;
   static constexpr int WIDTH = DIM <= WIDEST ? DIM : DIM % WIDEST == 0 ? WIDEST : 64;
   static constexpr int N = WIDTH / SHARERS / 2;
@@ -67,13 +67,13 @@ struct StepGradient {
                          Destinations destinations, u32 count) {
 #pragma unroll 1
     for (u32 column = 0; column < DIM; column += WIDTH) {
-      // The sums are added last, so that the product covers their way from L2.
       Destination to = destinations.of(count);
-      const bool has_sums = to.after != 0 || params.block > 0;
-      float4 sums[BANDS][N / 4];
-      for_each_sum(to, column, [&](bool real, const float4* sum, int band, int i) {
-        sums[band][i / 4] = has_sums && real ? load_global(sum) : float4{};
-      });
+      float d_q[BANDS][N] = {};
+      if (to.after != 0 || params.block > 0) {
+        for_each_sum(to, column, [&](bool real, const float4* sum, int band, int i) {
+          if (real) set_four(d_q[band], i, load_global(sum));
+        });
+      }
 
       const auto load_gradients = [&](u32* registers, int key) {
 #pragma unroll
@@ -81,14 +81,12 @@ struct StepGradient {
           d_s.read_by_columns(registers + 4 * band, key, first_row(band));
         }
       };
-      float d_q[BANDS][N] = {};
       add_rows<Element, KEYS, SHARERS>(d_q, load_gradients, k.template columns<WIDTH>(column),
                                        share());
 
       to = destinations.of(count);
       const bool keeps_sums = to.ticket != 0 || params.block < to.last_block;
       for_each_sum(to, column, [&](bool real, float4* sum, int band, int i) {
-        add_four(d_q[band], i, sums[band][i / 4]);
         if (keeps_sums && real) store_global(sum, four_from(d_q[band], i));
       });
       if (to.ticket != 0) continue;
