@@ -38,13 +38,13 @@ impl Bands {
         self.bands.partition_point(|band| band.rows.start < row)
     }
 
-    /// Those of the bands at `indices` that end after `row`, from the last to the first.
-    fn ending_after(&self, row: u32, mut indices: Range<usize>) -> impl Iterator<Item = &Band> {
+    /// Those of `indices` whose bands end after `row`, from the last to the first.
+    fn ending_after(&self, row: u32, mut indices: Range<usize>) -> impl Iterator<Item = usize> {
         std::iter::from_fn(move || {
             loop {
                 let last = indices.next_back()?;
                 if self.bands[last].rows.end > row {
-                    return Some(&self.bands[last]);
+                    return Some(last);
                 }
                 indices.end = self.outlasted_by[last] as usize;
             }
@@ -56,7 +56,7 @@ impl Bands {
         let (mut met, mut next) = (Vec::new(), 0);
         for run in rows.runs() {
             let (known, begun) = (met.len(), self.begun_before(run.end));
-            met.extend(self.ending_after(run.start, next..begun));
+            met.extend(self.ending_after(run.start, next..begun).map(|at| &self.bands[at]));
             met[known..].reverse();
             next = begun;
         }
@@ -66,8 +66,8 @@ impl Bands {
     /// The number of pairs in the rows before `row`.
     pub fn pairs_before(&self, row: u32) -> u64 {
         let begun = self.begun_before(row);
-        let unfinished = self.ending_after(row, 0..begun);
-        self.pairs[begun]
-            - unfinished.map(|band| band.pairs() - band.pairs_before(row)).sum::<u64>()
+        let still_to_come =
+            |at: usize| self.pairs[at + 1] - self.pairs[at] - self.bands[at].pairs_before(row);
+        self.pairs[begun] - self.ending_after(row, 0..begun).map(still_to_come).sum::<u64>()
     }
 }

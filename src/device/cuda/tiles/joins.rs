@@ -19,12 +19,14 @@ pub(super) fn joined<'a>(spans: &'a [Span], grid: &Grid) -> Cow<'a, [Span]> {
     }
     let (mut sweep, mut events) = (Sweep::new(grid), Vec::new());
     for span in spans {
-        if span.start.moves || span.end.moves {
+        // Rows that begin within an item may go on from a span that moves, and are best walked with it.
+        let first = next_item(span.rows.start, grid);
+        if span.start.moves || span.end.moves || first >= span.rows.end {
             sweep.spans.push(span.clone());
-        } else {
-            events.push((span.rows.start, true, span.columns()));
-            events.push((span.rows.end, false, span.columns()));
+            continue;
         }
+        sweep.push(span.rows.start..first, &span.columns());
+        events.extend([(first, true, span.columns()), (span.rows.end, false, span.columns())]);
     }
     events.sort_unstable_by_key(|&(row, begins, _)| (row, begins));
     for (row, begins, columns) in events {
@@ -32,6 +34,12 @@ pub(super) fn joined<'a>(spans: &'a [Span], grid: &Grid) -> Cow<'a, [Span]> {
     }
     sweep.spans.sort_unstable_by_key(|span| (span.rows.start, span.start.column));
     sweep.spans.into()
+}
+
+/// The first row from `row` on that begins an item, or would if its run went on.
+fn next_item(row: u32, grid: &Grid) -> u32 {
+    let start = grid.row_runs[run_at(grid.row_runs, row)].start;
+    start + (row - start).next_multiple_of(grid.rows)
 }
 
 /// Goes down the rows, and keeps the widest intervals that the current one meets.

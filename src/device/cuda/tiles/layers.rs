@@ -53,8 +53,10 @@ impl Layers {
                 true => count,
                 false => first_free.iter().copied().fold(0, u32::max) as usize,
             };
-            let mut tried = earliest.max(count.saturating_sub(LAYERS_TRIED))..count;
-            let layer = tried.find(|&layer| self.thresholds[layer] <= columns.end).unwrap_or(count);
+            let tried = earliest.max(count.saturating_sub(LAYERS_TRIED))..count;
+            let near = tried.filter(|&layer| self.thresholds[layer] <= columns.end);
+            // The one that it would lengthen least.
+            let layer = near.min_by_key(|&layer| self.thresholds[layer]).unwrap_or(count);
 
             let run = &grid.column_runs[run_at(grid.column_runs, columns.start)];
             let threshold = columns.start.saturating_sub(grid.gap).max(run.start + 1);

@@ -487,6 +487,23 @@ fn block_causal_takes_the_steps_of_causal() {
 }
 
 #[test]
+fn each_item_of_a_prompt_walks_a_completion_once_under_a_window() {
+    let documents = Documents::from_lengths(&[1024, 563, 340, 389, 463, 304, 277]).unwrap();
+    let documents = documents.with_parents(&[-1, 0, 0, 0, 0, 0, 0]).unwrap();
+    let (shape, lists) =
+        planned(Family::Sm90, H100, &documents, &Config::new(4, 1, 128).causal().window_left(512));
+    let mut walked: BTreeMap<i32, Vec<i32>> = BTreeMap::new();
+    for (item, visits) in lists.key_items() {
+        let firsts = visits.iter().flat_map(|visit| tiles(visit, &shape)).map(|(first, _)| first);
+        walked.entry(item.first_row).or_default().extend(firsts);
+    }
+    for firsts in walked.values() {
+        // Two documents may share the tile in which one of them ends.
+        assert!(firsts.len() < BTreeSet::from_iter(firsts).len() + documents.count());
+    }
+}
+
+#[test]
 fn a_sparse_mask_takes_steps_in_proportion_to_what_is_visible() {
     let (documents, config) = (Documents::from_lengths(&[16_384]).unwrap(), Config::new(4, 1, 128));
     let (dense, block) =
