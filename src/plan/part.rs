@@ -106,12 +106,12 @@ impl Part {
             }
             *offsets = [offsets[0] + documents.tokens(), offsets[1] + documents.key_tokens()];
         }
+        // Another sequence of the batch may have moved the keys, even if none of these crosses.
+        let is_moved = first_tokens[0] != first_tokens[1] || covered[0].len() != covered[1].len();
         let crosses = shardings.iter().any(|sharding| sharding.documents().has_separate_keys());
-        let keys = (crosses || first_tokens[0] != first_tokens[1]).then(|| {
-            Holding::of_ranks(
-                &Vec::from_iter(shardings.iter().map(Sharding::keys)),
-                first_tokens[1],
-            )
+        let keys = (crosses || is_moved).then(|| {
+            let keys = Vec::from_iter(shardings.iter().map(Sharding::keys));
+            Holding::of_ranks(&keys, first_tokens[1])
         });
         let queries = Holding::of_ranks(shardings, first_tokens[0]);
         Self { covered, bands: Bands::new(bands), partitions, queries, keys, origins }
@@ -133,8 +133,8 @@ impl Part {
         let mut reaches = Vec::with_capacity(met.len());
         for band in met {
             if let [run] = queries.runs() {
-                reaches
-                    .push(band.reach(run.start.max(band.rows.start)..run.end.min(band.rows.end)));
+                let shared = run.start.max(band.rows.start)..run.end.min(band.rows.end);
+                reaches.push(band.reach(shared));
             } else if band.is_rectangle() {
                 reaches.push(band.columns.clone());
             } else {

@@ -8,7 +8,7 @@ use crate::harness::*;
 use crate::support::ranks::Job;
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite: every_setup, ranks_without_queries_or_keys, the_sides_on_different_ranks);
+    tests!(suite: every_setup, ranks_without_queries_or_keys, the_sides_on_different_ranks, keys_padded_by_an_earlier_batch);
 }
 
 const HEADS: Heads = Heads::new(4, 2, 16);
@@ -52,4 +52,14 @@ fn the_sides_on_different_ranks(backend: Backend) -> Result<()> {
         expected.check(&SOLO.run_job(backend, &job)?[0]).context(strategy)?;
     }
     Ok(())
+}
+
+/// Sequences without keys of their own keep the rows of k and v that a batch has padded them to.
+fn keys_padded_by_an_earlier_batch(backend: Backend) -> Result<()> {
+    let crossed = Problem::full(&[4], HEADS)?.with_keys(&[0, 50], 0)?;
+    let problems = [Problem::causal(&[9], HEADS)?, Problem::causal(&[12], HEADS)?, crossed];
+    let mixed = Setup { ranks: 2, ..SOLO }.job(&problems)?;
+    let job = Job::new(&problems[..2], mixed.batch.shardings()[..2].to_vec())?;
+    let mut results = problems.iter().zip(SOLO.run_job(backend, &job)?);
+    results.try_for_each(|(problem, results)| Expected::new(problem)?.check(&results))
 }
