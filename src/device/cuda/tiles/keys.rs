@@ -45,9 +45,11 @@ impl KeyList {
             gap: shape.packing.tokens as u32,
             rows_are_keys: true,
         };
-        let spans = joined(&block.visibility.by_key, &grid);
-        meetings.add(block, &spans, grid.rows)?;
-        let Draft { mut items, segments, spans } = Draft::new(&spans, &grid);
+        let Draft { mut items, segments, spans } = {
+            let spans = joined(&block.visibility.by_key, &grid);
+            meetings.add(block, &spans, grid.rows)?;
+            Draft::new(&spans, &grid)
+        };
         let unseen =
             items.extract_if(.., |item| item.segments.is_empty()).map(|item| item.rows).collect();
         let visits = segments.iter().enumerate().map(|(index, segment)| {

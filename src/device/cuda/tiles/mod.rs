@@ -44,8 +44,12 @@ impl Tables {
     pub fn append<T: Pod>(&mut self, entries: impl IntoIterator<Item = T>) -> u64 {
         let (offset, entries) =
             (self.0.len().next_multiple_of(align_of::<Span>()), entries.into_iter());
+        let end = offset + entries.size_hint().0 * size_of::<T>();
+        if end > self.0.capacity() {
+            // Doubling could leave half of the largest allocation of a plan unused.
+            self.0.reserve_exact(end + end / 4 - self.0.len());
+        }
         self.0.resize(offset, 0);
-        self.0.reserve(entries.size_hint().0 * size_of::<T>());
         entries.for_each(|entry| self.0.extend_from_slice(bytemuck::bytes_of(&entry)));
         offset as u64
     }

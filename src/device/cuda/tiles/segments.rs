@@ -70,55 +70,48 @@ impl Draft {
                 segments: 0..0,
             })
         });
-        let mut draft = Self {
-            items: items.collect(),
-            segments: Vec::new(),
-            spans: Vec::with_capacity(spans.len()),
-        };
-        let mut found = Vec::with_capacity(draft.items.len());
+        let items = Vec::from_iter(items);
+        let segments = Vec::with_capacity(items.len());
+        let mut draft = Self { items, segments, spans: Vec::with_capacity(spans.len()) };
         if share_no_row(spans) {
-            draft.add_shared(spans, grid, &mut found);
-            found.sort_by_key(|(item, segment)| (*item, Reverse(segment.columns.end)));
+            draft.add_shared(spans, grid);
         } else {
-            draft.add_in_layers(spans, grid, &mut found);
+            draft.add_in_layers(spans, grid);
         }
-
-        let mut end = 0;
-        for of_item in found.chunk_by(|left, right| left.0 == right.0) {
-            draft.items[of_item[0].0].segments = end..end + of_item.len();
-            end += of_item.len();
-        }
-        draft.segments = found.into_iter().map(|(_, segment)| segment).collect();
         draft
     }
 
-    /// Adds segments to `found`, each with the index of its item, for spans that share no row.
-    /// Items share the spans.
-    fn add_shared(&mut self, layer: &[Span], grid: &Grid, found: &mut Vec<(usize, Segment)>) {
-        self.spans.extend(layer.iter().map(encode));
-        let (mut next, mut item, mut run) = (0, 0, 0);
-        while let Some(upcoming) = layer.get(next) {
-            item = seek(&self.items, item, |item| item.rows.end <= upcoming.rows.start);
-            if !grid.column_runs[run].contains(&upcoming.start.column) {
-                run = run_at(grid.column_runs, upcoming.start.column);
+    /// Gives each item its segments, from spans that share no row. Items share the spans.
+    fn add_shared(&mut self, spans: &[Span], grid: &Grid) {
+        self.spans.extend(spans.iter().map(encode));
+        let (mut next, mut run) = (0, 0);
+        for Item { rows, segments, .. } in &mut self.items {
+            let first = self.segments.len();
+            while let Some(upcoming) = spans.get(next).filter(|span| span.rows.start < rows.end) {
+                if !grid.column_runs[run].contains(&upcoming.start.column) {
+                    run = run_at(grid.column_runs, upcoming.start.column);
+                }
+                let segment = gather(spans[next..].iter(), next as u32, rows, run, grid);
+                next += segment.spans.len();
+                self.segments.push(segment);
+                if spans[next - 1].rows.end > rows.end {
+                    next -= 1;
+                    break;
+                }
             }
-            let rows = self.items[item].rows.clone();
-            let segment = gather(layer[next..].iter(), next as u32, &rows, run, grid);
-            next += segment.spans.len();
-            found.push((item, segment));
-            if layer[next - 1].rows.end > rows.end {
-                (next, item) = (next - 1, item + 1);
-            }
+            *segments = first..self.segments.len();
+            self.segments[first..].sort_by_key(|segment| Reverse(segment.columns.end));
         }
     }
 
     /// The same for any spans. Each item gets a copy of its own, in the order of its layers.
-    fn add_in_layers(&mut self, spans: &[Span], grid: &Grid, found: &mut Vec<(usize, Segment)>) {
+    fn add_in_layers(&mut self, spans: &[Span], grid: &Grid) {
         let (mut upcoming, mut crossing) = (spans.iter().peekable(), Vec::<&Span>::new());
         let mut layers = Layers::default();
-        for (item, Item { rows, .. }) in self.items.iter().enumerate() {
+        for Item { rows, segments, .. } in &mut self.items {
             crossing.retain(|span| span.rows.end > rows.start);
             crossing.extend(from_fn(|| upcoming.next_if(|span| span.rows.start < rows.end)));
+            let first = self.segments.len();
             for mut layer in layers.deal(&crossing, rows, grid) {
                 let run = run_at(grid.column_runs, layer[0].1.start.column);
                 while !layer.is_empty() {
@@ -126,9 +119,10 @@ impl Draft {
                     let segment = gather(spans.clone(), self.spans.len() as u32, rows, run, grid);
                     self.spans.extend(spans.take(segment.spans.len()).map(encode));
                     layer = &layer[segment.spans.len()..];
-                    found.push((item, segment));
+                    self.segments.push(segment);
                 }
             }
+            *segments = first..self.segments.len();
         }
     }
 }
@@ -136,12 +130,6 @@ impl Draft {
 /// `spans` are sorted by first row.
 pub(super) fn share_no_row(spans: &[Span]) -> bool {
     spans.is_sorted_by(|left, right| left.rows.end <= right.rows.start)
-}
-
-/// The first entry from `start` on that is not `before`. It is usually one of the next two.
-fn seek<T>(list: &[T], start: usize, before: impl Fn(&T) -> bool) -> usize {
-    let near = list[start..].iter().take(2).position(|entry| !before(entry));
-    start + near.unwrap_or_else(|| list[start..].partition_point(before))
 }
 
 /// The segment that the first of `spans`, number `first_span`, begins within `rows`.
