@@ -8,7 +8,7 @@ pub const MAX_TOKENS: usize = 1 << 26;
 pub const MAX_DOCUMENTS: usize = 1 << 24;
 /// Query heads.
 pub const MAX_HEADS: usize = 1024;
-/// Elements of one head. GPUs stop at 256.
+/// Elements of one head. GPUs stop at 512.
 pub const MAX_HEAD_DIM: usize = 1024;
 /// Ranks in one group.
 pub const MAX_RANKS: usize = 4096;

@@ -194,7 +194,7 @@ fn gpus_refuse_what_their_kernels_cannot_take() {
     for device in devices().into_iter().skip(1).map(|open| open()) {
         let attention = Attention::new(device.clone(), Solo).unwrap();
         let documents = eight_rows(&[0, 8]).unwrap();
-        refused(attention.plan(&documents, &Config::new(2, 2, 264)), &["264"]);
+        refused(attention.plan(&documents, &Config::new(2, 2, 520)), &["520"]);
         refused(attention.plan(&documents, &Config::new(2, 2, 16).v_dim(20)), &["20"]);
         let plan = attention.plan(&documents, &Config::new(2, 2, 16)).unwrap();
         let single = Tensor::zeros(&device, DType::F32, [8, 2, 16]).unwrap();
