@@ -23,8 +23,8 @@ BIASES = json.loads(Path(__file__).with_name("calibration.json").read_text())
 USUAL_BIAS = statistics.median(bias for passes in BIASES.values() for bias in passes.values())
 # With --quick the longest workloads run as one part in this many.
 PARTS = {"llama-4k": 2, "llama-32k": 4, "mha-8k-full": 4, "gemma-8k": 4, "mla-4k": 2}
-# With --shares the documents of these workloads are this many times shorter.
-SHORTER = {"cp8-one-doc": 4, "cp8-long-mix": 2, "cp4-long-mix": 2}
+# With --shares these run on fewer ranks, each with as many tokens. Their stages are all alike.
+FEWER_RANKS = {"cp8-one-doc": 3}
 MULTIPROCESSORS = 132
 DEVICES = {"sm90": "cuda", "sm80": "cuda-sm80"}
 PASSES = ("fwd_ms", "bwd_ms")
@@ -79,9 +79,10 @@ def estimate(workload: Workload, options: argparse.Namespace) -> tuple[Times | N
 
 def print_shares(workload: Workload, options: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
     """Runs one KV head on as much of the GPU, for each rank and for a single one."""
-    name, ranks, parts = workload["name"], workload["ranks"], workload["kv_heads"]
-    shorter, multiprocessors = SHORTER.get(name, 1), max(MULTIPROCESSORS // parts, 1)
-    lengths = [-(-length // shorter) for length in workload["seqlens"]]
+    name, parts = workload["name"], workload["kv_heads"]
+    ranks = FEWER_RANKS.get(name, workload["ranks"])
+    multiprocessors = max(MULTIPROCESSORS // parts, 1)
+    lengths = [length * ranks // workload["ranks"] for length in workload["seqlens"]]
     one_head = workload | {"heads": workload["heads"] // parts, "kv_heads": 1, "seqlens": lengths}
 
     def both_passes(ranks: int, rank: int) -> float:
