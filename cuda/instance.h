@@ -14,7 +14,7 @@ struct Instance {
   /// How many of each tile shared memory holds.
   int query_slots, key_slots, value_slots;
   /// sm_90, backward: the same for dO, and for panels of dQ on their way out.
-  int d_out_slots, stage_slots;
+  int d_out_slots, d_q_slots;
   /// sm_90, backward: the warpgroups that compute scores, the keys that each takes at once, and
   /// the registers of each thread there and in the warpgroups that hold dK and dV.
   int score_groups, score_keys, score_registers, gradient_registers;

@@ -66,7 +66,7 @@ struct ALIGNED(8) SumsPlace {
   /// Of the first tile, in `query_sums`. Meaningless if no tile of the sample needs sums.
   int unit;
   /// The last block of keys that the sample meets.
-  int last_block;
+  int last_key_block;
 };
 
 /// Query tiles of one sample. A block claims it together with a pack.
@@ -97,9 +97,9 @@ struct ALIGNED(16) Visit {
   int after, ticket;
 };
 
-/// Consecutive items, all of which run for one band of heads before the next band starts.
-struct Wave {
-  uint32_t items, band;
+/// Consecutive items of a list. All of them run for the first `heads` heads, then for the next.
+struct Section {
+  uint32_t items, heads;
 };
 
 struct Work {
@@ -107,12 +107,12 @@ struct Work {
   ADDRESS(const void) items;
   ADDRESS(const void) segments;
   ADDRESS(const struct Span) spans;
-  /// Counts draws. Like the tickets and turns it is 0 between launches, so none needs a fill.
+  /// Counts draws. Like the tickets it is 0 between launches, so none needs a fill.
   ADDRESS(uint32_t) draws;
   uint32_t last_draw;
   /// A draw gives a block this many claims in a row: a power of two.
   uint32_t claims_in_draw;
-  struct Wave waves[2];
+  struct Section sections[2];
   /// KV heads where rows are keys, and packs where they are queries.
   uint32_t heads;
   uint32_t unused;
@@ -168,10 +168,10 @@ struct ALIGNED(32) AttentionParams {
   /// `[sum, KV head, an item's keys, both of the instance's dims]`: dK and dV so far.
   ADDRESS(float) key_sums;
   /// `[sum, KV head, KEY_WARPS]`: the pieces added so far.
-  ADDRESS(int) key_turns;
+  ADDRESS(int) piece_tickets;
   int queries, keys;
   /// After the first block of keys, `query_sums` holds the earlier ones' result.
-  int block;
+  int key_block;
   /// Not 0 if a tile whose keys all lie in one step takes its delta from there, and not `delta`.
   uint32_t sums_deltas;
   /// Each slice of the values reads the earlier blocks' LSE, so only the last may replace it.
@@ -237,6 +237,12 @@ struct DeltaParams {
   struct Extent extent;
   /// Dropout's, or 1.
   float gain, inverse_gain;
+};
+
+struct MaximaParams {
+  ADDRESS(const float) table;
+  ADDRESS(float) maxima;
+  uint32_t rows, columns;
 };
 
 struct SinkParams {

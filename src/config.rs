@@ -85,6 +85,8 @@ pub struct Config {
     pub alibi_slopes: Option<Vec<f32>>,
     /// The share of probabilities that are dropped.
     pub dropout: f32,
+    /// Whether the forward pass reports each head's largest score.
+    pub max_logit: bool,
     /// `None` leaves the choice to each plan.
     pub strategy: Option<Strategy>,
     /// `None` leaves the choice to each plan.
@@ -110,6 +112,7 @@ impl Config {
             softcap: None,
             alibi_slopes: None,
             dropout: 0.0,
+            max_logit: false,
             strategy: None,
             heads_k_stride: None,
             memory_budget: None,
@@ -130,6 +133,7 @@ impl Config {
             softcap,
             alibi_slopes,
             dropout,
+            max_logit,
             strategy,
             heads_k_stride,
             memory_budget,
@@ -139,7 +143,7 @@ impl Config {
         let slopes = alibi_slopes.as_deref().map(bytemuck::cast_slice::<f32, u32>);
         let scores = (scale.to_bits(), softcap.map(f32::to_bits), slopes, dropout.to_bits());
         let ranks = (strategy, heads_k_stride, memory_budget, cluster);
-        ([heads, kv_heads, qk_dim, v_dim], mask, zero_window, scores, ranks)
+        ([heads, kv_heads, qk_dim, v_dim], mask, zero_window, scores, max_logit, ranks)
     }
 
     /// Gives v and out a head dim of their own.
@@ -212,6 +216,13 @@ impl Config {
     /// Drops this share of the probabilities. Each call then needs a [seed](crate::Inputs::seed).
     pub fn dropout(self, probability: impl Into<Option<f32>>) -> Self {
         Self { dropout: probability.into().unwrap_or(0.0), ..self }
+    }
+
+    /// Asks for [each head's largest score](crate::Saved::max_logit), as MuonClip needs it.
+    ///
+    /// On a GPU this can change the last bit of out, since the softmax then never puts off a rescale.
+    pub fn max_logit(self) -> Self {
+        Self { max_logit: true, ..self }
     }
 
     /// Overrides the automatic choice of strategy.

@@ -15,13 +15,13 @@ DEVICE void raise_max_logit(float* of_head, float score) {
 DEVICE void blend_rows(const AttentionParams& params, QueryTile tile, const Softmax& softmax,
                        Blend (&blends)[2]) {
   float others[2] = {-INFINITY, -INFINITY};
-  if (params.block > 0 || params.sinks || params.max_logits) {
+  if (params.key_block > 0 || params.sinks || params.max_logits) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Query query = tile.query(params.packing, row_of(half));
       const float* other =
-          params.block > 0 ? statistic_of(params.lse, query) : params.sinks + query.head;
-      if (query.real && (params.block > 0 || params.sinks)) others[half] = load_global(other);
+          params.key_block > 0 ? statistic_of(params.lse, query) : params.sinks + query.head;
+      if (query.real && (params.key_block > 0 || params.sinks)) others[half] = load_global(other);
       if (query.real && params.max_logits && lane() % 4 == 0) {
         raise_max_logit(params.max_logits + query.head, softmax.offset[half]);
       }
@@ -30,7 +30,7 @@ DEVICE void blend_rows(const AttentionParams& params, QueryTile tile, const Soft
   blends[0] = softmax.finish(0, others[0]), blends[1] = softmax.finish(1, others[1]);
 }
 
-// Two threads of a quad write one of its rows each.
+// Writes a value such as LSE for the quad's two rows. Two of its threads take one each.
 DEVICE void store_statistic(const AttentionParams& params, const Tensor& to, QueryTile tile,
                             float upper, float lower) {
   const int half = lane() % 2;
@@ -40,20 +40,20 @@ DEVICE void store_statistic(const AttentionParams& params, const Tensor& to, Que
 
 // Normalises `out`, and merges it with the other blocks'.
 template <int N>
-DEVICE void finish_out(const AttentionParams& params, QueryTile tile, int last_block,
+DEVICE void finish_out(const AttentionParams& params, QueryTile tile, int last_key_block,
                        const Blend (&blends)[2], float gain, float (&out)[N]) {
   scale_rows(out, blends[0].first * gain, blends[1].first * gain);
-  if (params.block > 0) {
+  if (params.key_block > 0) {
     query_sums<2 * N>(params, tile).add_to(out, blends[0].second, blends[1].second);
   }
-  if (params.block < last_block) query_sums<2 * N>(params, tile).store(out);
+  if (params.key_block < last_key_block) query_sums<2 * N>(params, tile).store(out);
 }
 
 // Adds the other blocks' dQ, and applies the scale.
 template <int N>
-DEVICE void finish_d_q(const AttentionParams& params, QueryTile tile, int last_block,
+DEVICE void finish_d_q(const AttentionParams& params, QueryTile tile, int last_key_block,
                        float (&d_q)[N]) {
-  if (params.block > 0) query_sums<2 * N>(params, tile).add_to(d_q);
-  if (params.block < last_block) query_sums<2 * N>(params, tile).store(d_q);
+  if (params.key_block > 0) query_sums<2 * N>(params, tile).add_to(d_q);
+  if (params.key_block < last_key_block) query_sums<2 * N>(params, tile).store(d_q);
   scale_rows(d_q, params.scoring.scale, params.scoring.scale);
 }

@@ -1,4 +1,4 @@
-// A warp's accumulator of 16 rows, as both mma.sync and wgmma lay it out.
+// A fragment: a warp's accumulator of 16 rows, as both mma.sync and wgmma lay it out.
 //
 // Each thread holds parts of two rows, eight apart, and a quad of threads holds all of both.
 // N registers a thread make 2 N columns.
@@ -52,7 +52,7 @@ DEVICE void scale_rows(float (&values)[N], float upper, float lower) {
 // Rounds an accumulator to the left operand of the next product. Further columns become 0.
 template <class Element, int PAIRS, int N>
 DEVICE void to_operand(u32 (&operand)[PAIRS], const float (&values)[N]) {
-  static_assert(N <= 2 * PAIRS);
+  static_assert(N <= 2 * PAIRS, "the operand is too narrow for the accumulator");
 #pragma unroll
   for (int i = 0; i < N / 2; ++i) operand[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
 #pragma unroll

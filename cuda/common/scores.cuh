@@ -156,7 +156,7 @@ struct ScoreTile {
   // A flag for each register.
   template <int N>
   DEVICE u64 kept() const {
-    static_assert(N <= 64);
+    static_assert(N <= 64, "the flags must fit in 64 bits");
     const Scoring& scoring = params.scoring;
     const ForQueries<N, u32> queries(row, [&](int index) {
       return query_code(scoring, query(index).head, query_token(index).index);

@@ -40,7 +40,7 @@ struct Softmax {
   float offset[2] = {-INFINITY, -INFINITY};  // Scaled, in natural units.
   float mass[2] = {0, 0};                    // This thread's share.
   float shrink[2];                           // What the last step did to earlier weights.
-  float factor[2], subtrahend[2];            // Of its exponents.
+  float factor[2], subtrahend[2];            // A weight is 2^(score × factor - subtrahend).
 
   // Moves the offset for these scores, which have yet to be multiplied by `scale`.
   template <int N>
@@ -56,7 +56,7 @@ struct Softmax {
       }
       const float before = offset[half];
       const float top = __fmul_rn(fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])), scale);
-      // Up to half of this thread's share.
+      // A weight may grow to half of this thread's share of the mass before the offset moves.
       const float lag = fminf(fmaxf(lg2(mass[half]) - 1, 0), most_lag) * LN_2;
       offset[half] = quad_max(top - before > lag ? top : before);
       subtrahend[half] = to_base_2(zero_if_empty(offset[half]));

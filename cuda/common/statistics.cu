@@ -1,4 +1,4 @@
-// Kernels that reduce rows for the backward pass.
+// Kernels that reduce rows: to delta, to the sinks' gradient, and to each head's largest score.
 #include "common/elements.cuh"
 #include "common/remainder.cuh"
 #include "common/softmax.cuh"
@@ -100,4 +100,15 @@ KERNEL(sink_gradient, SinkParams, SINK_GRADIENT_THREADS, 1) {
   __syncthreads();
   sum = warp_sum(load_shared<float>(shared_base() + lane() * 4));
   if (threadIdx.x == 0) store_global(params.d_sinks + head, sum);
+}
+
+// A thread for each column.
+KERNEL(column_maxima, MaximaParams, SMALL_KERNEL_THREADS, 1) {
+  const u32 column = blockIdx.x * SMALL_KERNEL_THREADS + threadIdx.x;
+  if (column >= params.columns) return;
+  float largest = -INFINITY;
+  for (u32 row = 0; row < params.rows; ++row) {
+    largest = fmaxf(largest, load_global(params.table + row * params.columns + column));
+  }
+  store_global(params.maxima + column, largest);
 }

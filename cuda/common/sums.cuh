@@ -66,7 +66,7 @@ struct Sums {
  private:
   DEVICE bool has_own_unit() const { return int(threadIdx.x % 128 / 32) < units; }
 
-  // As one address for each panel, and a constant.
+  // Written so that the compiler keeps one address for each panel, and adds constants.
   DEVICE float4* at(int i) const {
     return reinterpret_cast<float4*>(panel(i / 32).address + sum_offset(0)) + i % 32 * 8;
   }

@@ -8,20 +8,22 @@ struct Claim {
   int head;
 };
 
-// What claim number `turn` stands for.
-DEVICE Claim claim_at(const Work& work, u32 turn) {
-  const u32 in_first_wave = work.waves[0].items * work.heads;
-  const bool second = turn >= in_first_wave;
-  const Wave wave = second ? work.waves[1] : work.waves[0];
-  if (second) turn -= in_first_wave;
-  if (turn >= wave.items * work.heads) return {-1, 0};
+// The item and head of the claim with this number.
+DEVICE Claim claim_at(const Work& work, u32 number) {
+  const u32 in_first_section = work.sections[0].items * work.heads;
+  const bool second = number >= in_first_section;
+  const Section section = second ? work.sections[1] : work.sections[0];
+  if (second) number -= in_first_section;
+  if (number >= section.items * work.heads) return {-1, 0};
 
   // Short items run for all heads at once, and have no time for a division that they do not need.
   u32 first_head = 0;
-  if (turn >= wave.items * wave.band) first_head = turn / (wave.items * wave.band) * wave.band;
-  const u32 band = min(wave.band, work.heads - first_head);
-  turn -= first_head * wave.items;
-  return {int((second ? work.waves[0].items : 0) + turn / band), int(first_head + turn % band)};
+  if (number >= section.items * section.heads)
+    first_head = number / (section.items * section.heads) * section.heads;
+  const u32 heads = min(section.heads, work.heads - first_head);
+  number -= first_head * section.items;
+  return {int((second ? work.sections[0].items : 0) + number / heads),
+          int(first_head + number % heads)};
 }
 
 // A whole warp claims items, and may do other work while an answer is on its way.
@@ -29,24 +31,24 @@ DEVICE Claim claim_at(const Work& work, u32 turn) {
 // Even a block's first item is claimed, never implied by its index: items wait for earlier ones,
 // which must therefore belong to blocks that are running.
 struct Claims {
-  u32 turn = ~0u, drawn = 0;
+  u32 number = ~0u, drawn = 0;
 
   DEVICE void ask(const Work& work) {
     if (needs_draw(work) && lane() == 0) drawn = atomicAdd(work.draws, 1u);
   }
 
   DEVICE Claim await(const Work& work) {
-    if (!needs_draw(work)) return claim_at(work, ++turn);
+    if (!needs_draw(work)) return claim_at(work, ++number);
     if (lane() == 0 && drawn == work.last_draw) store_global(work.draws, 0u);
-    turn = __shfl_sync(ALL_LANES, drawn, 0) * work.claims_in_draw;
-    return claim_at(work, turn);
+    number = __shfl_sync(ALL_LANES, drawn, 0) * work.claims_in_draw;
+    return claim_at(work, number);
   }
 
   DEVICE Claim next(const Work& work) { return ask(work), await(work); }
 
  private:
   DEVICE bool needs_draw(const Work& work) const {
-    return !((turn + 1) & (work.claims_in_draw - 1));
+    return !((number + 1) & (work.claims_in_draw - 1));
   }
 };
 

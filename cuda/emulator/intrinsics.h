@@ -27,14 +27,6 @@ struct alignas(4 * sizeof(T)) Four {
 inline float larger(float a, float b) { return a > b || b != b ? a : b; }
 inline float smaller(float a, float b) { return a < b || b != b ? a : b; }
 
-template <class T, class Combine>
-T reduce_over_lanes(T value, Combine combine, Place place) {
-  const u64* values = exchange(value, place);
-  T total = T(values[0]);
-  for (int lane = 1; lane < LANES; ++lane) total = combine(total, T(values[lane]));
-  return total;
-}
-
 }  // namespace emulator
 
 using int2 = emulator::Two<int>;
@@ -49,23 +41,19 @@ using float4 = emulator::Four<float>;
 
 template <class A, class B, class T = std::common_type_t<A, B>>
 constexpr T min(A a, B b) {
-  static_assert(std::is_integral_v<T>);
+  static_assert(std::is_integral_v<T>, "floats have fminf and fmaxf, which ignore NaN");
   return T(a) < T(b) ? a : b;
 }
 
 template <class A, class B, class T = std::common_type_t<A, B>>
 constexpr T max(A a, B b) {
-  static_assert(std::is_integral_v<T>);
+  static_assert(std::is_integral_v<T>, "floats have fminf and fmaxf, which ignore NaN");
   return T(a) > T(b) ? a : b;
 }
 
 inline u32 __float_as_uint(float x) { return emulator::bit_cast<u32>(x); }
 inline int __float_as_int(float x) { return emulator::bit_cast<int>(x); }
 inline float __uint_as_float(u32 x) { return emulator::bit_cast<float>(x); }
-inline float __int_as_float(int x) { return emulator::bit_cast<float>(x); }
-inline u32 __umulhi(u32 a, u32 b) { return u64(a) * b >> 32; }
-inline int __popc(u32 x) { return __builtin_popcount(x); }
-inline int __clz(u32 x) { return x ? __builtin_clz(x) : 32; }
 inline int __ffs(u32 x) { return __builtin_ffs(x); }
 
 // A product that is never fused into a sum.
@@ -81,7 +69,6 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
   return result;
 }
 
-inline void __threadfence() {}
 inline void __syncwarp(HERE) { emulator::converge_warp(place); }
 inline void __syncthreads(HERE) { emulator::arrive_at_named_barrier(0, 0, true, place); }
 
@@ -98,22 +85,14 @@ T __shfl_xor_sync(u32 mask, T value, int flipped, HERE) {
 }
 
 inline u32 __ballot_sync(u32, bool vote, HERE) {
-  const u32 bit = u32(vote) << threadIdx.x % emulator::LANES;
-  return emulator::reduce_over_lanes(bit, [](u32 a, u32 b) { return a | b; }, place);
+  const u64* votes = emulator::exchange(vote, place);
+  u32 bits = 0;
+  for (int lane = 0; lane < emulator::LANES; ++lane) bits |= u32(votes[lane]) << lane;
+  return bits;
 }
 
 inline bool __any_sync(u32 mask, bool vote, HERE) { return __ballot_sync(mask, vote, place); }
 inline bool __all_sync(u32 mask, bool vote, HERE) { return !__any_sync(mask, !vote, place); }
-
-template <class T>
-T __reduce_min_sync(u32, T value, HERE) {
-  return emulator::reduce_over_lanes(value, min<T, T>, place);
-}
-
-template <class T>
-T __reduce_max_sync(u32, T value, HERE) {
-  return emulator::reduce_over_lanes(value, max<T, T>, place);
-}
 
 // On global memory.
 template <class T>

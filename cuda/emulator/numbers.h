@@ -9,7 +9,7 @@ namespace emulator {
 
 template <class To, class From>
 inline To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
+  static_assert(sizeof(To) == sizeof(From), "a cast of bits needs types of one size");
   To to;
   memcpy(&to, &from, sizeof to);
   return to;

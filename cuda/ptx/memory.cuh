@@ -77,7 +77,7 @@ DEVICE void store_release(int* to, int value) {
 // Starts to copy 4 or 16 bytes. Unless `present`, it writes zeros and does not touch `from`.
 template <int BYTES>
 DEVICE void cp_async(u32 to, const void* from, bool present) {
-  static_assert(BYTES == 4 || BYTES == 16);
+  static_assert(BYTES == 4 || BYTES == 16, "no other size is written here");
   const int read = present ? BYTES : 0;
   if constexpr (BYTES == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

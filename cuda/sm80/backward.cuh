@@ -23,6 +23,9 @@
 
 // Each half of a block of eight warps tells the other that it is past one point, and later waits to
 // hear the same. It takes the named barriers FIRST and FIRST + 1.
+//
+// A half must not arrive again before the other has waited. Another barrier has to see to that, by
+// an arrival that follows the wait.
 template <int FIRST>
 struct SplitBarrier {
   static DEVICE void arrive() { bar_arrive(FIRST + 1 - threadIdx.x / 128, 256); }
@@ -35,8 +38,8 @@ struct WarpBackward {
   static constexpr int WARPS = SIZES.warps, THREADS = 32 * WARPS, SHARERS = SIZES.key_sharers;
   static constexpr int KEYS = SIZES.keys, ROWS = SIZES.step_rows, SLOTS = SIZES.query_slots;
   static constexpr int COLUMNS = SIZES.score_columns;
-  // Of 16 keys, in a warp.
-  static constexpr int BANDS = KEYS * SHARERS / WARPS / 16;
+  // A warp's fragments of 16 keys.
+  static constexpr int FRAGMENTS = KEYS * SHARERS / WARPS / 16;
   static constexpr bool OVERLAPS = SLOTS == 2;
   static_assert(!OVERLAPS || (WARPS == 8 && SHARERS * COLUMNS == ROWS),
                 "split barriers need eight warps, each of which posts once in a step");
@@ -46,12 +49,12 @@ struct WarpBackward {
   using Step = QueryStep<ROWS>;
   using Slot = QuerySlot<ROWS, QK_DIM, V_DIM, THREADS, OVERLAPS ? THREADS / 2 : THREADS>;
   using Scores = ScoreTile<VARIANT, Rows::Keys>;
-  using Products = float[BANDS][COLUMNS / 2];
-  using KeyGradient = float[BANDS][QK_DIM / SHARERS / 2];
-  using ValueGradient = float[BANDS][V_DIM / SHARERS / 2];
+  using Products = float[FRAGMENTS][COLUMNS / 2];
+  using KeyGradient = float[FRAGMENTS][QK_DIM / SHARERS / 2];
+  using ValueGradient = float[FRAGMENTS][V_DIM / SHARERS / 2];
   using QueryGradient = StepGradient<Element, QK_DIM, KEYS, ROWS, WARPS>;
 
-  // Offsets in shared memory, after the destinations. Those take the place of the claim.
+  // Offsets in shared memory. It begins with the claim, which the destinations then overwrite.
   static constexpr u32 K = 128, V = K + Tile<KEYS, QK_DIM>::BYTES;
   static constexpr u32 FIRST_SLOT = V + Tile<KEYS, V_DIM>::BYTES;
   static constexpr u32 D_S = FIRST_SLOT + SLOTS * Slot::BYTES,
@@ -71,7 +74,7 @@ struct WarpBackward {
   // Sharers are neighbours, so that a short document's warps have a scheduler each.
   static DEVICE int warp() { return threadIdx.x / 32; }
   static DEVICE int share() { return warp() % SHARERS; }
-  static DEVICE int first_key() { return warp() / SHARERS * BANDS * 16; }
+  static DEVICE int first_key() { return warp() / SHARERS * FRAGMENTS * 16; }
 
   static DEVICE void run(const AttentionParams& params) {
     const Packing& packing = params.packing;
@@ -87,7 +90,8 @@ struct WarpBackward {
       StepDone::arrive();
     }
 
-    // These wait for global memory, so each has a warp that loads nothing.
+    // One thread waits for each tile's ticket and another hands it on. Both wait for global memory,
+    // so they are in different warps, which copy no rows if there are two slots.
     const bool has_d_q = params.d_q.address != nullptr;
     const bool awaits = has_d_q && threadIdx.x == 64, hands_on = has_d_q && threadIdx.x == 96;
     KeyGradient d_k = {};
@@ -95,7 +99,7 @@ struct WarpBackward {
     u32 count = 0;  // Of steps.
 #pragma unroll 1
     while (next.visit >= 0) {
-      const int visit = next.visit, key = item.first_row + first_key() + lane() % (16 * BANDS);
+      const int visit = next.visit, key = item.first_row + first_key() + lane() % (16 * FRAGMENTS);
       const Interval seen =
           find_interval(params.work, entry_of<Visit>(params.work.segments, visit).segment, key);
 #pragma unroll 1
@@ -118,10 +122,10 @@ struct WarpBackward {
           const auto post = [&] {
             if (OVERLAPS) StepDone::await();  // The last step's dQ has read dS.
 #pragma unroll
-            for (int band = 0; band < BANDS; ++band) {
-              const int row = first_key() + 16 * band;
-              if (SHARERS > 1) p().template write<Element>(row, column, weights[band]);
-              d_s().template write<Element>(row, column, gradients[band]);
+            for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+              const int row = first_key() + 16 * fragment;
+              if (SHARERS > 1) p().template write<Element>(row, column, weights[fragment]);
+              d_s().template write<Element>(row, column, gradients[fragment]);
             }
           };
           if (view.meets()) {
@@ -152,7 +156,7 @@ struct WarpBackward {
         // dQ needs all of dS, and the ticket that one thread has waited for.
         if constexpr (OVERLAPS) {
           if (next.visit >= 0) next_slot.finish_load(params, next);
-          SlotsTurned::arrive();
+          SlotsReady::arrive();
           Posted::await();
         } else {
           bar_sync(WHOLE_BLOCK, THREADS);
@@ -160,8 +164,8 @@ struct WarpBackward {
         }
         if (has_d_q) QueryGradient::add(params, d_s(), k(), destinations(), count);
         if constexpr (OVERLAPS) {
+          SlotsReady::await();  // The next slot is full, and no warp still reads this one.
           StepDone::arrive();
-          SlotsTurned::await();  // The next slot is full, and no warp still reads this one.
         }
       }
     }
@@ -175,35 +179,36 @@ struct WarpBackward {
   // Named barriers.
   static constexpr int WHOLE_BLOCK = 1, FIRST_SHARERS = 8;
   using Posted = SplitBarrier<2>;
-  using SlotsTurned = SplitBarrier<4>;
+  using SlotsReady = SplitBarrier<4>;
   using StepDone = SplitBarrier<6>;
 
   // Computes P and dS for the warp's keys and the slot's rows from `column` on.
   static DEVICE void score(Products& weights, Products& gradients, Scores tile, Slot slot,
                            int column, View<COLUMNS> view) {
     const auto statistics = [&](int i) { return slot.statistics(column, i); };
-    add_dots<Element>(weights, bands_of<BANDS, 16>(k(), first_key()), slot.q().from_row(column));
-    typename Scores::template Shaping<COLUMNS / 2> shapings[BANDS];
+    set_dots<Element>(weights, fragments_of<FRAGMENTS, 16>(k(), first_key()),
+                      slot.q().from_row(column));
+    typename Scores::template Shaping<COLUMNS / 2> shapings[FRAGMENTS];
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band, tile.row += 16)
-      shapings[band] = tile.shape(weights[band]);
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment, tile.row += 16)
+      shapings[fragment] = tile.shape(weights[fragment]);
     float factor = shapings[0].scale * LOG2_E;
     if (const bool extreme = slot.has_extreme_lse(column); extreme | view.hides_any()) {
 #pragma unroll
-      for (int band = 0; band < BANDS; ++band) {
-        view.hide(weights[band], band);
-        factor = prepare_exponents(weights[band], shapings[0].scale, extreme, statistics);
+      for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+        view.hide(weights[fragment], fragment);
+        factor = prepare_exponents(weights[fragment], shapings[0].scale, extreme, statistics);
       }
     }
 
     // No branch lies between the exponentials and dP, so ptxas interleaves them.
 #pragma unroll
-    for (auto& band : weights) to_probabilities(band, factor, statistics);
-    add_dots<Element>(gradients, bands_of<BANDS, 16>(v(), first_key()),
+    for (auto& fragment : weights) to_probabilities(fragment, factor, statistics);
+    set_dots<Element>(gradients, fragments_of<FRAGMENTS, 16>(v(), first_key()),
                       slot.d_out().from_row(column));
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
-      tile.differentiate(weights[band], gradients[band], shapings[band], statistics);
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+      tile.differentiate(weights[fragment], gradients[fragment], shapings[fragment], statistics);
     }
   }
 
@@ -217,12 +222,12 @@ struct WarpBackward {
   }
 
   template <int DIM>
-  static DEVICE void add_for_keys(float (&sums)[BANDS][DIM / SHARERS / 2],
+  static DEVICE void add_for_keys(float (&sums)[FRAGMENTS][DIM / SHARERS / 2],
                                   Exchange<KEYS, ROWS> weights, Tile<ROWS, DIM> tile) {
     const auto load_weights = [&](u32* to, int column) {
 #pragma unroll
-      for (int band = 0; band < BANDS; ++band) {
-        weights.read_by_keys(to + 4 * band, first_key() + 16 * band, column);
+      for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+        weights.read_by_keys(to + 4 * fragment, first_key() + 16 * fragment, column);
       }
     };
     add_rows<Element, ROWS, SHARERS>(sums, load_weights, tile, share());
@@ -235,32 +240,25 @@ struct WarpBackward {
     const Pieces<KEYS*(QK_DIM + V_DIM)> pieces(params, claim, warp());
     pieces.await_previous();
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
-      const int offset = warp() / 4 * GROUP_FLOATS + band * (GROUP_FLOATS / BANDS);
-      pieces.add(d_k[band], offset);
-      pieces.add(d_v[band], offset + 64 * QK_DIM / SHARERS);
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+      const int offset = warp() / 4 * GROUP_FLOATS + fragment * (GROUP_FLOATS / FRAGMENTS);
+      pieces.add(d_k[fragment], offset);
+      pieces.add(d_v[fragment], offset + 64 * QK_DIM / SHARERS);
     }
     pieces.hand_on();
     // A vote shows ptxas that the warp stays together, which spares each shuffle a check.
     if (!__all_sync(ALL_LANES, pieces.is_last())) return;
 
     const KeyItem item = entry_of<KeyItem>(params.work.items, claim.item);
-    const auto store = [&](const Tensor& to, auto& values, int band, float scale) {
-      const auto row_at = [&](int row) {
-        const int key = item.first_row + first_key() + 16 * band + row;
-        return Row{address_of<char>(to, u32(key), u32(claim.head)), key < item.end_row};
-      };
-      scale_rows(values, scale, scale);
-      if (to.element_type == TYPE_F32) {
-        store_strips_f32<SHARERS>(values, share(), to.dim, row_at);
-      } else {
-        store_strips<Element, SHARERS>(values, share(), to.dim, row_at);
-      }
-    };
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
-      store(params.d_k, d_k[band], band, params.scoring.scale);
-      store(params.d_v, d_v[band], band, Scores::gain(params));
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+      const int key = item.first_row + first_key() + 16 * fragment + lane() / 4;
+      const auto store = [&](const Tensor& to, float factor, auto& values) {
+        store_keys<Element, SHARERS>(to, key, item.end_row, claim.head, 16 * share(), factor,
+                                     values);
+      };
+      store(params.d_k, params.scoring.scale, d_k[fragment]);
+      store(params.d_v, Scores::gain(params), d_v[fragment]);
     }
   }
 };

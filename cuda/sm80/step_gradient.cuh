@@ -6,13 +6,12 @@
 #include "sm80/exchange.cuh"
 #include "sm80/products.cuh"
 #include "sm80/query_steps.cuh"
-#include "sm80/strips.cuh"
 
 // Where a step's dQ goes.
 struct alignas(16) Destination {
   Sums sums;
   QueryTile tile;
-  int row, after, ticket, last_block;
+  int row, after, ticket, last_key_block;
   int visit, ends_tile;
 };
 
@@ -35,7 +34,7 @@ struct Destinations {
     } else {
       const Visit visit = entry_of<Visit>(params.work.segments, step.visit);
       tile.unit = visit.sums.unit + u32(tile.first - step.start) / params.packing.tokens * UNITS;
-      next = {{}, {}, 0, visit.after, visit.ticket, visit.sums.last_block, step.visit};
+      next = {{}, {}, 0, visit.after, visit.ticket, visit.sums.last_key_block, step.visit};
     }
     next.sums = query_sums<DIM>(params, tile);
     next.tile = tile, next.row = step.row, next.ends_tile = step.ends_tile(params.packing);
@@ -53,12 +52,14 @@ struct Destinations {
   DEVICE u32 address_of(u32 count) const { return address + count % 2 * sizeof(Destination); }
 };
 
-// dS^T K for ROWS rows. A warp takes BANDS bands of 16, whose columns it shares with other warps.
+// dS^T K for ROWS rows. A warp takes FRAGMENTS fragments of 16, whose columns it shares with other
+// warps.
 template <class Element, int DIM, int KEYS, int ROWS, int WARPS>
 struct StepGradient {
-  static constexpr int BANDS = ROWS == TILE_ROWS ? 2 : 1, SHARERS = WARPS * BANDS * 16 / ROWS;
+  static constexpr int FRAGMENTS = ROWS == TILE_ROWS ? 2 : 1,
+                       SHARERS = WARPS * FRAGMENTS * 16 / ROWS;
   // The columns of one pass. dK and dV leave a thread the registers for 32 sums.
-  static constexpr int WIDEST = 64 * SHARERS / BANDS;
+  static constexpr int WIDEST = 64 * SHARERS / FRAGMENTS;
   static constexpr int WIDTH = DIM <= WIDEST ? DIM : DIM % WIDEST == 0 ? WIDEST : 64;
   static constexpr int N = WIDTH / SHARERS / 2;
   static_assert(N % 8 == 0, "the sharers must get whole strips");
@@ -68,56 +69,59 @@ struct StepGradient {
 #pragma unroll 1
     for (u32 column = 0; column < DIM; column += WIDTH) {
       Destination to = destinations.of(count);
-      float d_q[BANDS][N] = {};
-      if (to.after != 0 || params.block > 0) {
-        for_each_sum(to, column, [&](bool real, const float4* sum, int band, int i) {
-          if (real) set_four(d_q[band], i, load_global(sum));
+      float d_q[FRAGMENTS][N] = {};
+      if (to.after != 0 || params.key_block > 0) {
+        for_each_sum(to, column, [&](bool real, const float4* sum, int fragment, int i) {
+          if (real) set_four(d_q[fragment], i, load_global(sum));
         });
       }
 
       const auto load_gradients = [&](u32* registers, int key) {
 #pragma unroll
-        for (int band = 0; band < BANDS; ++band) {
-          d_s.read_by_columns(registers + 4 * band, key, first_row(band));
+        for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+          d_s.read_by_columns(registers + 4 * fragment, key, first_row(fragment));
         }
       };
       add_rows<Element, KEYS, SHARERS>(d_q, load_gradients, k.template columns<WIDTH>(column),
                                        share());
 
       to = destinations.of(count);
-      const bool keeps_sums = to.ticket != 0 || params.block < to.last_block;
-      for_each_sum(to, column, [&](bool real, float4* sum, int band, int i) {
-        if (keeps_sums && real) store_global(sum, four_from(d_q[band], i));
+      const bool keeps_sums = to.ticket != 0 || params.key_block < to.last_key_block;
+      for_each_sum(to, column, [&](bool real, float4* sum, int fragment, int i) {
+        if (keeps_sums && real) store_global(sum, four_from(d_q[fragment], i));
       });
       if (to.ticket != 0) continue;
 #pragma unroll
-      for (int band = 0; band < BANDS; ++band) {
-        scale_rows(d_q[band], params.scoring.scale, params.scoring.scale);
-        store_strips<Element, SHARERS>(
-            d_q[band], share() + column / 16, params.d_q.dim, [&](int row) {
-              return query_row(params, params.d_q, to.tile, to.row + first_row(band) + row);
-            });
+      for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+        scale_rows(d_q[fragment], params.scoring.scale, params.scoring.scale);
+        const auto row_at = [&](int half) {
+          const int row = to.row + first_row(fragment) + lane() / 4 + 8 * half;
+          return query_row(params, params.d_q, to.tile, row);
+        };
+        store_rounded<Element, SHARERS>(params.d_q, row_at, column + 16 * share(), d_q[fragment]);
       }
     }
   }
 
  private:
   static DEVICE int share() { return threadIdx.x / 32 % SHARERS; }
-  static DEVICE int first_row(int band) { return (threadIdx.x / 32 / SHARERS * BANDS + band) * 16; }
+  static DEVICE int first_row(int fragment) {
+    return (threadIdx.x / 32 / SHARERS * FRAGMENTS + fragment) * 16;
+  }
 
-  // Runs `body(whether its rows are real, address in the sums, band, register)` for each four of
-  // the thread's registers.
+  // Runs `body(whether its rows are real, address in the sums, fragment, register)` for each four
+  // of the thread's registers.
   template <class Body>
   static DEVICE void for_each_sum(const Destination& to, u32 column, Body body) {
     const int first_unit = u32(to.row + first_row(0)) / UNIT_ROWS;
-    const Sums own = to.sums.from(first_unit, column + strip_column<SHARERS>(share(), 0));
+    const Sums own = to.sums.from(first_unit, column + 16 * share());
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
 #pragma unroll
       for (int i = 0; i < N; i += 4) {
-        const Sums eight = own.from(band, strip_column<SHARERS>(0, i) + i % 8 * 2);
-        body(first_unit + band < own.units, reinterpret_cast<float4*>(eight.address) + lane(), band,
-             i);
+        const Sums eight = own.from(fragment, strip_offset<SHARERS>(i));
+        body(first_unit + fragment < own.units, reinterpret_cast<float4*>(eight.address) + lane(),
+             fragment, i);
       }
     }
   }

@@ -1,13 +1,7 @@
 // A tile of 16-bit rows in shared memory: how it is filled, addressed and written out.
 #pragma once
 
-#include "common/work.cuh"
-
-// One row of a tensor. A row that is not real is loaded as zeros, and never stored.
-struct Row {
-  char* address;
-  bool real;
-};
+#include "common/store.cuh"
 
 DEVICE Row query_row(const AttentionParams& params, const Tensor& tensor, QueryTile tile, int row) {
   const Query query = tile.query(params.packing, row);
@@ -18,7 +12,7 @@ DEVICE Row query_row(const AttentionParams& params, const Tensor& tensor, QueryT
 // for row. Within a panel the 16-byte chunks of eight rows are permuted to lie in different banks.
 template <int ROWS, int DIM>
 struct Tile {
-  static_assert(ROWS % 16 == 0 && DIM % 64 == 0);
+  static_assert(ROWS % 16 == 0 && DIM % 64 == 0, "a tile is whole fragments by whole panels");
   static constexpr u32 BYTES = 2 * ROWS * DIM;
 
   u32 address;  // A multiple of 128.
@@ -43,7 +37,8 @@ struct Tile {
   template <int THREADS, class RowAt>
   DEVICE void load(u32 dim, RowAt row_at) const {
     constexpr int ROWS_AT_ONCE = THREADS / 8;
-    static_assert(ROWS % ROWS_AT_ONCE == 0 || ROWS < ROWS_AT_ONCE);
+    static_assert(ROWS % ROWS_AT_ONCE == 0 || ROWS < ROWS_AT_ONCE,
+                  "the threads must cover the rows evenly");
     const int row = threadIdx.x % THREADS / 8, chunk = threadIdx.x % 8;
     if (ROWS < ROWS_AT_ONCE && row >= ROWS) return;
 #pragma unroll

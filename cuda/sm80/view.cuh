@@ -5,14 +5,6 @@
 #include "common/mask.cuh"
 #include "sm80/products.cuh"
 
-// The row that this lane looks after: its band, and its place among TILE_ROWS.
-template <int BANDS>
-DEVICE int lane_band() {
-  static_assert(BANDS <= 2);
-  return lane() / 16 % BANDS;
-}
-DEVICE int lane_row() { return first_warp_row() + lane() % 16; }
-
 // The columns of `segment` that `row` meets.
 DEVICE Interval find_interval(const Work& work, const Segment& segment, int row) {
   for (int low = segment.first_span, high = segment.end_span; low < high;) {
@@ -41,10 +33,11 @@ struct View {
 
   DEVICE bool hides_any() const { return !__all_sync(ALL_LANES, end - start == COLUMNS); }
 
-  DEVICE void hide(float (&scores)[COLUMNS / 2], int band) const {
+  DEVICE void hide(float (&scores)[COLUMNS / 2], int fragment) const {
     if (!hides_any()) return;
     const auto seen = [&](int half) {
-      const int ends = __shfl_sync(ALL_LANES, start | end << 8, 16 * band + 8 * half + lane() / 4);
+      const int ends =
+          __shfl_sync(ALL_LANES, start | end << 8, 16 * fragment + 8 * half + lane() / 4);
       return Interval{ends & 0xFF, ends >> 8};
     };
     Mask::of(seen(0), seen(1)).hide(scores);

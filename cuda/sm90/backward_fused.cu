@@ -1,15 +1,19 @@
 // The whole backward pass, in five products.
 //
-// A block owns up to 128 keys of one document and KV head, and query tiles of 64 rows stream past.
-// A score group computes a step's P and dS, 64 x 128, and dQ straight from its registers. The
-// gradient groups hold dK and dV and only multiply, which keeps the tensor cores busy while a score
-// group does arithmetic:
+// A block owns 128 keys (64 at head dim 256) of one document and KV head, and query tiles of 64
+// rows stream past. A score group computes a step's P and dS, 64 × keys, and from its registers dQ,
+// 64 × dim. The gradient groups hold dK and dV, keys × dim, and only multiply. That keeps the
+// tensor cores busy while a score group does arithmetic:
 //
 //   score group       S | P, dP | dS           | dQ | stage dQ | S ...
 //   gradient groups         | previous step's dV |  | dK       |
 //
 // Queries are the rows, so a step that has all the keys of its queries can sum their delta within a
 // quad. A short document then reads q, k, v and dO once, and out not at all.
+//
+// Each role has a file, in the order in which a step passes through them: backward_service.cuh
+// loads it, backward_scores.cuh and backward_gradients.cuh multiply, and the service sends dQ away.
+// backward_memory.cuh has the slots between them.
 #include "common/instances.cuh"
 #include "sm90/backward_gradients.cuh"
 #include "sm90/backward_scores.cuh"

@@ -122,16 +122,15 @@ struct GradientGroup {
                                                   : write_transposed<64>(step, scale, gain);
     } else if (first_key < step.end_key) {
       const auto write = [&](auto& values, const Tensor& to, int columns, float factor) {
-        scale_rows(values, factor, factor);
         store_keys<Element>(to, first_key + row_of(0), step.end_key, step.claim.head,
-                            SHARES_COLUMNS ? group * columns : 0, values);
+                            SHARES_COLUMNS ? group * columns : 0, factor, values);
       };
       write(d_k, params.d_k, K_COLUMNS, scale);
       write(d_v, params.d_v, V_COLUMNS, gain);
     }
   }
 
-  // The first KEYS keys turn into rows by way of the last step's slot of weights.
+  // Writes the first KEYS keys, which it transposes in the last step's slot of weights.
   template <int KEYS>
   DEVICE void write_transposed(const Step& step, float scale, float gain) {
     using Rows = Tile<KEYS, 64>;

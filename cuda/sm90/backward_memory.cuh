@@ -10,10 +10,10 @@ struct alignas(16) Step {
     // Bits 0 and 1 say whether a query meets the first 64 keys, and the second.
     MEETS_BOTH_HALVES = 3,
     IS_MASKED = 1 << 2,
-    // Of its item.
+    // It is its item's first step, or the last.
     IS_FIRST = 1 << 3,
     IS_LAST = 1 << 4,
-    // Its score group has no earlier step in this item, or no later one.
+    // It is the first step that its score group takes in this item, or the last.
     AWAITS_KEYS = 1 << 5,
     RELEASES_KEYS = 1 << 6,
     // The item is one of several pieces.
@@ -36,8 +36,8 @@ struct alignas(16) Step {
   int first_key, end_key;
 };
 
-// A block counts its steps, and step `count` uses `at(count)` of each ring but the keys and values,
-// which go by the count of items.
+// A block counts its steps, and step `count` uses `at(count)` of each queue but the keys and
+// values, which go by the count of items.
 template <int QK_DIM_, int V_DIM_, const Instance& SIZES>
 struct BackwardMemory {
   static constexpr int QK_DIM = QK_DIM_, V_DIM = V_DIM_;
@@ -50,14 +50,14 @@ struct BackwardMemory {
       SCORE_GROUPS == 1 && SIZES.score_keys == KEYS && SIZES.d_out_slots > 1;
   // A wider dQ does not fit a score group's registers at once.
   static constexpr bool BY_PANELS = PANELS > 2;
-  static constexpr bool STAGES_ALL_PANELS = PANELS <= SIZES.stage_slots;
+  static constexpr bool HOLDS_ALL_PANELS = PANELS <= SIZES.d_q_slots;
 
   static_assert(SIZES.tiles == 1 && (HALVES == 1 || HALVES == 2),
                 "a step is one query tile against 64 or 128 keys");
   static_assert(SIZES.key_slots <= 2 && SIZES.value_slots <= 2,
                 "the count of items wraps around at a power of two");
   static_assert(SIZES.query_slots % SCORE_GROUPS == 0 && SIZES.d_out_slots % SCORE_GROUPS == 0 &&
-                    SIZES.stage_slots % SCORE_GROUPS == 0,
+                    SIZES.d_q_slots % SCORE_GROUPS == 0,
                 "a score group must see every phase of the slots that it uses");
 
   using KTile = Tile<KEYS, QK_DIM>;
@@ -66,18 +66,18 @@ struct BackwardMemory {
   using OutTile = Tile<TILE_ROWS, V_DIM>;
   using WeightTile = Tile<TILE_ROWS, KEYS>;
 
-  // These two come first, so that `start` finds them.
-  using Queries = Ring<EmptyMemory<SIZES.kib>, SIZES.query_slots, QTile::BYTES>;
-  using DOuts = Ring<Queries, SIZES.d_out_slots, OutTile::BYTES>;
-  using Keys = Ring<DOuts, SIZES.key_slots, KTile::BYTES>;
-  using Values = Ring<Keys, SIZES.value_slots, VTile::BYTES>;
-  // P and dS, which make it staged. Where dV has a time of its own, full says when.
-  using Weights = Ring<Values, SCORE_GROUPS, 2 * WeightTile::BYTES>;
+  // These two lie at the bottom of shared memory, where `start` clears their spare rows.
+  using Queries = SlotQueue<EmptyMemory<SIZES.kib>, SIZES.query_slots, QTile::BYTES>;
+  using DOuts = SlotQueue<Queries, SIZES.d_out_slots, OutTile::BYTES>;
+  using Keys = SlotQueue<DOuts, SIZES.key_slots, KTile::BYTES>;
+  using Values = SlotQueue<Keys, SIZES.value_slots, VTile::BYTES>;
+  // P and dS. `staged` says that both are written. Where dV runs apart from dK, `full` says when.
+  using Weights = SlotQueue<Values, SCORE_GROUPS, 2 * WeightTile::BYTES>;
   // A panel of dQ. An adder makes it full, perhaps with the sums so far, and empties it.
-  using Stages = Ring<Weights, SIZES.stage_slots, 4 * PANEL_FLOATS>;
+  using DQPanels = SlotQueue<Weights, SIZES.d_q_slots, 4 * PANEL_FLOATS>;
   // The LSE and delta of a step's rows.
-  using RowNotes = Ring<Stages, 2, 0, TILE_ROWS * sizeof(float2)>;
-  using Steps = Ring<RowNotes, 6, 0, sizeof(Step) + TILE_ROWS * TABLE_ENTRY_BYTES>;
+  using RowNotes = SlotQueue<DQPanels, 2, 0, TILE_ROWS * sizeof(float2)>;
+  using Steps = SlotQueue<RowNotes, 6, 0, sizeof(Step) + TILE_ROWS * TABLE_ENTRY_BYTES>;
 
   static DEVICE Step step_at(u32 count) { return load_shared<Step>(Steps::at(count).note()); }
   static DEVICE u32 table_at(u32 count) { return Steps::at(count).note() + sizeof(Step); }
@@ -85,7 +85,7 @@ struct BackwardMemory {
   static DEVICE OutTile d_out_at(u32 count) { return {DOuts::at(count).tiles()}; }
   static DEVICE WeightTile p_at(u32 count) { return {Weights::at(count).tiles()}; }
   static DEVICE WeightTile d_s_at(u32 count) { return {p_at(count).address + WeightTile::BYTES}; }
-  static DEVICE auto stage_at(u32 count, int panel) { return Stages::at(count * PANELS + panel); }
+  static DEVICE auto d_q_slot(u32 count, int panel) { return DQPanels::at(count * PANELS + panel); }
 
   static DEVICE void start(const Packing& packing) {
     // Spare rows enter dK and dV with a weight of 0, so they must be finite. No copy writes them.
@@ -102,7 +102,7 @@ struct BackwardMemory {
       Values::initialize(1, 4 * SCORE_GROUPS);
       Weights::initialize(4, 4 * GRADIENT_GROUPS, 4);
       RowNotes::initialize(1, 4);
-      Stages::initialize(1, 1, 4);
+      DQPanels::initialize(1, 1, 4);
       // A step has one score group and one adder, and the copier reads it too.
       Steps::initialize(1, 4 + 4 * GRADIENT_GROUPS + 2);
     });

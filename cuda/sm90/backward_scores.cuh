@@ -13,12 +13,13 @@ struct ScoreGroup {
 
   const AttentionParams& params;
   u32 count;  // The block's steps before this one.
-  u32 flags;  // Read a step ahead, as is whether its queries have arrived.
+  // This step's flags, and whether its queries had arrived. The previous step looks both up.
+  u32 flags;
   bool has_queries;
   bool owes_d_q;  // Its previous step has staged dQ, but not posted it.
   Statistics own;
 
-  // The groups take steps in turn.
+  // The groups take alternate steps.
   static DEVICE void run(const AttentionParams& params, int group) {
     Memory::Steps::at(group).await_full();
     ScoreGroup self = {params, u32(group), uniform(Memory::step_at(group).flags)};
@@ -78,9 +79,9 @@ struct ScoreGroup {
     weights.hand_over_results();
     next_flags = uniform(next_flags);
     has_queries = ask_for_next_queries();
-    const auto first_slot = Memory::stage_at(count, 0).ask_full();
+    const auto first_slot = Memory::d_q_slot(count, 0).ask_full();
     const auto last_slot =
-        PANELS == 1 ? first_slot : Memory::stage_at(count, PANELS - 1).ask_full();
+        PANELS == 1 ? first_slot : Memory::d_q_slot(count, PANELS - 1).ask_full();
     await_products<0>(d_q, d_s);
     release_if_done(keys());
     await_all(first_slot, last_slot);
@@ -112,7 +113,7 @@ struct ScoreGroup {
       if (panel + AHEAD < PANELS) start_panel(panel + AHEAD);
       // dK comes after the last of these products, and so covers the staging.
       if (panel == PANELS - 1 - AHEAD) warp_arrive(Memory::Weights::at(count).staged());
-      const auto slot = Memory::stage_at(count, panel);
+      const auto slot = Memory::d_q_slot(count, panel);
       slot.await_full();
       if (panel + 1 < PANELS) {
         await_products<AHEAD>(d_q[panel % 2]);
@@ -121,14 +122,15 @@ struct ScoreGroup {
         release_if_done(keys());
       }
       stage(panel, d_q[panel % 2]);
-      if (!Memory::STAGES_ALL_PANELS) slot.hand_over_results();
+      if (!Memory::HOLDS_ALL_PANELS) slot.hand_over_results();
     }
     has_queries = ask_for_next_queries();
-    if (Memory::STAGES_ALL_PANELS) post_d_q(count);
+    if (Memory::HOLDS_ALL_PANELS) post_d_q(count);
     flags = uniform(next_flags);
   }
 
-  // Another item's queries may be far off, and its first step waits whatever the answer.
+  // At an item's end this asks about the present slot instead. The next item's queries may be far
+  // off, and its first step waits for them whatever the answer.
   DEVICE bool ask_for_next_queries() const {
     const u32 next = flags & Step::RELEASES_KEYS ? count : count + GROUPS;
     return Memory::Queries::at(next).ask_full().is_over;
@@ -201,7 +203,8 @@ struct ScoreGroup {
       start_d_scores(steps_before(chunk), steps_before(chunk + 1));
       if (DELAYS_D_V && chunk == min(2, CHUNKS - 3) && count > 0) warp_arrive(weights.full());
     }
-    // Only if it will wait here, since asking about a busy slot may hold the warp up.
+    // It asks only where it writes the slot below, since asking about a busy one may stall the
+    // warp.
     const bool is_free = DELAYS_D_V || !FIRST || weights.ask_empty().is_over;
     // ptxas would move the wait for dP above the exponentials, which then overlap nothing. A wait
     // for a slot that is full already stops it.
@@ -238,14 +241,14 @@ struct ScoreGroup {
   static DEVICE void post_d_q(u32 count) {
     fence_async_proxy();
 #pragma unroll
-    for (int i = 0; i < PANELS; ++i) warp_arrive(Memory::stage_at(count, i).staged());
+    for (int i = 0; i < PANELS; ++i) warp_arrive(Memory::d_q_slot(count, i).staged());
   }
 
   // Leaves some panels of dQ for the adder: in f32, or finished if this is the tile's last turn.
   template <int N>
   DEVICE void stage(int first_panel, float (&d_q)[N]) const {
     const auto slot_of = [&](int i) {
-      return Memory::stage_at(count, first_panel + i / 32).tiles();
+      return Memory::d_q_slot(count, first_panel + i / 32).tiles();
     };
     const auto sum_at = [&](int i) { return slot_of(i) + 4 * sum_offset(i % 32); };
     if (!(flags & Step::CLOSES)) {

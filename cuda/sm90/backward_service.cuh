@@ -11,7 +11,7 @@ struct BackwardService {
   static constexpr int SCORE_GROUPS = Memory::SCORE_GROUPS;
   // Two take alternate steps, since one's round trip to L2 outlasts a step. One that ran ahead
   // through more panels than there are slots would mistake the phases of their barriers.
-  static constexpr int ADDERS = Memory::STAGES_ALL_PANELS ? 2 : 1;
+  static constexpr int ADDERS = Memory::HOLDS_ALL_PANELS ? 2 : 1;
 
   static DEVICE void serve(const Sm90Params& params) {
     const int warp = warp_index();
@@ -43,11 +43,13 @@ struct BackwardService {
       for (int index = item.first_segment; index < item.end_segment; ++index) {
         const Visit visit = entry_of<Visit>(work.segments, index);
         const Segment& segment = visit.segment;
-        const bool is_alone = visit.after == 0 && visit.ticket == 0 && visit.sums.last_block == 0;
-        const u32 of_visit = (is_alone && attention.sums_deltas ? Step::SUMS_DELTA : 0u) |
-                             (visit.ticket == 0 ? Step::CLOSES : 0u) |
-                             (visit.after != 0 || attention.block > 0 ? Step::HAS_SUMS : 0u) |
-                             (attention.block < visit.sums.last_block ? Step::KEEPS_SUMS : 0u);
+        const bool is_alone =
+            visit.after == 0 && visit.ticket == 0 && visit.sums.last_key_block == 0;
+        const u32 of_visit =
+            (is_alone && attention.sums_deltas ? Step::SUMS_DELTA : 0u) |
+            (visit.ticket == 0 ? Step::CLOSES : 0u) |
+            (visit.after != 0 || attention.key_block > 0 ? Step::HAS_SUMS : 0u) |
+            (attention.key_block < visit.sums.last_key_block ? Step::KEEPS_SUMS : 0u);
         int pack = claim.head * packing.parts;
 #pragma unroll 1
         for (int later = u32(segment.end - 1 - segment.start) / packing.tokens; later >= 0;) {
@@ -75,7 +77,7 @@ struct BackwardService {
         }
       }
     }
-    // Score groups and adders read only every other step.
+    // Two end marks, since each score group and adder reads only every other step.
     for (int end = 0; end < 2; ++end) {
       const auto slot = steps.next_empty();
       if (lane() == 0) store_shared(slot.note(), Step{{}, Step::IS_END});
@@ -108,7 +110,7 @@ struct BackwardService {
     return max(halves, 1u);
   }
 
-  // For a reader of one thread.
+  // Reads a step's note and releases it, in a single thread.
   static DEVICE Step take_step(u32 count) {
     const auto slot = Memory::Steps::at(count);
     slot.await_full();
@@ -176,7 +178,7 @@ struct BackwardService {
   // Sends each step's dQ to the sums or, if its turn is the last, to dQ itself.
   static DEVICE void add(const Sm90Params& params, u32 adder) {
     const AttentionParams& attention = params.attention;
-    constexpr int AT_ONCE = PANELS < Memory::Stages::SLOTS ? PANELS : Memory::Stages::SLOTS;
+    constexpr int AT_ONCE = PANELS < Memory::DQPanels::SLOTS ? PANELS : Memory::DQPanels::SLOTS;
     static_assert(AT_ONCE > 1 || PANELS == 1,
                   "a slot is offered again only after the next is sent");
     for (u32 count = adder;; count += ADDERS) {
@@ -193,13 +195,13 @@ struct BackwardService {
         fence_async_global();
       };
       const auto offer = [&](int panel) {
-        const auto stage = Memory::stage_at(count, panel);
-        stage.await_empty();
+        const auto slot = Memory::d_q_slot(count, panel);
+        slot.await_empty();
         if (closes && has_sums) {
-          mbar_arrive_expect(stage.full(), bytes);
-          bulk_load(stage.tiles(), sums.panel(panel).address, bytes, stage.full());
+          mbar_arrive_expect(slot.full(), bytes);
+          bulk_load(slot.tiles(), sums.panel(panel).address, bytes, slot.full());
         } else {
-          mbar_arrive(stage.full());
+          mbar_arrive(slot.full());
         }
       };
 
@@ -209,27 +211,27 @@ struct BackwardService {
       if (!closes) await_turn();
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
-        const auto stage = Memory::stage_at(count, panel);
-        stage.await_staged();
+        const auto slot = Memory::d_q_slot(count, panel);
+        slot.await_staged();
         if (closes) {
           const int head = tile.pack * attention.packing.heads;
-          Tile<TILE_ROWS, 64>{stage.tiles()}.store(params.d_q, head, tile.first, tile.end, panel);
+          Tile<TILE_ROWS, 64>{slot.tiles()}.store(params.d_q, head, tile.first, tile.end, panel);
         } else if (has_sums) {
-          bulk_add_f32(sums.panel(panel).address, stage.tiles(), bytes);
+          bulk_add_f32(sums.panel(panel).address, slot.tiles(), bytes);
         } else {
-          bulk_store(sums.panel(panel).address, stage.tiles(), bytes);
+          bulk_store(sums.panel(panel).address, slot.tiles(), bytes);
         }
         bulk_commit();
         if (panel > 0 && panel - 1 + AT_ONCE < PANELS) {
           bulk_wait_read<1>();
-          mbar_arrive(Memory::stage_at(count, panel - 1).empty());
+          mbar_arrive(Memory::d_q_slot(count, panel - 1).empty());
           offer(panel - 1 + AT_ONCE);
         }
       }
       bulk_wait_read<0>();
 #pragma unroll
       for (int panel = PANELS - AT_ONCE; panel < PANELS; ++panel) {
-        mbar_arrive(Memory::stage_at(count, panel).empty());
+        mbar_arrive(Memory::d_q_slot(count, panel).empty());
       }
       if (!closes) {
         bulk_wait_done();

@@ -1,7 +1,8 @@
 // out = softmax(Q K^T) V, and LSE.
 //
-// Each math warpgroup owns a query tile, and keys and values stream past. The groups take turns on
-// the tensor cores, each for one step's scores and the previous step's product with V:
+// Each of two to four math warpgroups owns a query tile of 64 rows, and KEYS keys and values stream
+// past in each step: S is 64 × KEYS, and out 64 × V_DIM. A baton goes around the groups, and its
+// holder starts one step's scores and the previous step's product with V:
 //
 //   group 0   S1 PV0 | softmax 1       | S2 PV1 | softmax 2 ...
 //   group 1          | S1 PV0 | softmax 1       | S2 PV1 ...
@@ -25,11 +26,11 @@ struct Kernel {
   static constexpr int GROUPS = Loader::GROUPS, KEYS = Loader::KEYS;
 
   // At head dim 64 products are too short to space the groups out, and their exponentials would
-  // collide. So a group keeps its turn until its scores have arrived.
-  static constexpr bool HOLDS_TURN = QK_DIM == 64 && GROUPS == 3;
+  // collide. So a group keeps the baton until its scores have arrived.
+  static constexpr bool HOLDS_BATON = QK_DIM == 64 && GROUPS == 3;
 
-  static DEVICE void await_turn(int group) { bar_sync(1 + group, 256); }
-  static DEVICE void pass_turn(int group) { bar_arrive(group == GROUPS - 1 ? 1 : 2 + group, 256); }
+  static DEVICE void await_baton(int group) { bar_sync(1 + group, 256); }
+  static DEVICE void pass_baton(int group) { bar_arrive(group == GROUPS - 1 ? 1 : 2 + group, 256); }
 
   // A warpgroup without a tile in this item only keeps the others going.
   static DEVICE void sit_out(u32& steps, int group) {
@@ -37,7 +38,7 @@ struct Kernel {
       const auto k = Keys::full_at(steps);
       more = !load_shared<Step>(k.note()).is_last;
       k.release();
-      if (more) await_turn(group), pass_turn(group);
+      if (more) await_baton(group), pass_baton(group);
       Values::full_at(steps).release();
     }
   }
@@ -45,8 +46,8 @@ struct Kernel {
   static DEVICE void math(const AttentionParams& params, int group) {
     const Packing& packing = params.packing;
     typename Loader::Queries queries;
-    u32 steps = 0;  // Those whose values are used.
-    if (group == GROUPS - 1) pass_turn(group);
+    u32 steps = 0;  // The steps whose values the group has used, over all its items.
+    if (group == GROUPS - 1) pass_baton(group);
 
     for (;;) {
       const auto owned = queries.next_full();
@@ -77,16 +78,15 @@ struct Kernel {
           mask = Mask::of(load_interval(table, packing, 0), load_interval(table, packing, 1));
           pin(mask.visible);
         };
-        const auto look_at = [&](auto& scores, bool passes_turn) {
+        // Returns what the scores have yet to be multiplied by.
+        const auto adjust = [&](auto& scores) {
           const float scale = scores_of().adjust(scores);
           if (step.is_masked) mask.hide(scores);
-          k.release();
-          if (passes_turn) pass_turn(group);
-          softmax.look_at(scores, scale, params.scoring.most_lag);
+          return scale;
         };
         bool has_keys;
         const auto weigh = [&](auto& scores) {
-          // Another item's keys may be far off.
+          // Asks early about the next step's keys, unless they are another item's and so far off.
           k = Keys::at(steps + !step.is_last);
           has_keys = k.ask_full().is_over;
           softmax.weigh(scores);
@@ -100,7 +100,9 @@ struct Kernel {
           start_dots<Element>(scores, q, KTile{k.tiles()});
           read_mask();
           await_products<0>(scores);
-          look_at(scores, false);
+          const float scale = adjust(scores);
+          k.release();
+          softmax.look_at(scores, scale, params.scoring.most_lag);
           weigh(scores);
         };
         if (KEYS > 32 && step.keys <= 32) {
@@ -118,13 +120,16 @@ struct Kernel {
           const auto values = v.ask_full();
           step = load_shared<Step>(k.note());
           read_mask();
-          await_turn(group);
+          await_baton(group);
           start_dots<Element>(scores, q, KTile{k.tiles()});
           await_all(values);
           start_sum<Element>(out, weights, VTile{v.tiles()});
-          if (!HOLDS_TURN) pass_turn(group);
+          if (!HOLDS_BATON) pass_baton(group);
           await_products<1>(scores);
-          look_at(scores, HOLDS_TURN);
+          const float scale = adjust(scores);
+          k.release();
+          if (HOLDS_BATON) pass_baton(group);
+          softmax.look_at(scores, scale, params.scoring.most_lag);
           await_products<0>(out, weights);
           v.release();
           softmax.rescale(out);
@@ -140,7 +145,7 @@ struct Kernel {
         blend_rows(params, tile, softmax, blends);
       }
 
-      finish_out(params, tile, job.sums.last_block, blends, Scores::gain(params), out);
+      finish_out(params, tile, job.sums.last_key_block, blends, Scores::gain(params), out);
       typename Loader::OutTile{q.address}.template write<Element>(out);
       owned.hand_over_results();
       // These come last, or the fence would wait for them.

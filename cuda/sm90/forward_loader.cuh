@@ -41,11 +41,11 @@ struct ForwardLoader {
   static_assert(OutTile::BYTES <= QTile::BYTES, "out leaves from where its queries were");
 
   using Queries =
-      Ring<EmptyMemory<SIZES.kib>, SIZES.query_slots, GROUPS * QTile::BYTES, sizeof(Job)>;
-  using Keys = Ring<Queries, SIZES.key_slots, KTile::BYTES,
-                    sizeof(Step) + GROUPS * TILE_ROWS * TABLE_ENTRY_BYTES>;
-  using Values = Ring<Keys, SIZES.value_slots, VTile::BYTES>;
-  using Finds = Ring<Values, 1, 0, sizeof(Found)>;
+      SlotQueue<EmptyMemory<SIZES.kib>, SIZES.query_slots, GROUPS * QTile::BYTES, sizeof(Job)>;
+  using Keys = SlotQueue<Queries, SIZES.key_slots, KTile::BYTES,
+                         sizeof(Step) + GROUPS * TILE_ROWS * TABLE_ENTRY_BYTES>;
+  using Values = SlotQueue<Keys, SIZES.value_slots, VTile::BYTES>;
+  using Finds = SlotQueue<Values, 1, 0, sizeof(Found)>;
   using QuerySlot = typename Queries::Slot;
 
   static DEVICE void initialize() {

@@ -29,25 +29,25 @@ FORWARD(512, 512, general, .tiles = 2, .keys = 32, .warps = 12, .kib = 227,
 // At head dim 192 dK and dV leave a score group too few registers for the options, so that variant
 // runs on the rows for 256.
 BACKWARD_FUSED(64, 64, plain, .tiles = 1, .keys = 128, .warps = 16, .kib = 227,
-               .query_slots = 4, .key_slots = 2, .value_slots = 2, .d_out_slots = 4, .stage_slots = 2,
+               .query_slots = 4, .key_slots = 2, .value_slots = 2, .d_out_slots = 4, .d_q_slots = 2,
                .score_groups = 2, .score_keys = 128, .score_registers = 160, .gradient_registers = 160)
 BACKWARD_FUSED(64, 64, general, .tiles = 1, .keys = 128, .warps = 16, .kib = 227,
-               .query_slots = 4, .key_slots = 2, .value_slots = 2, .d_out_slots = 4, .stage_slots = 2,
+               .query_slots = 4, .key_slots = 2, .value_slots = 2, .d_out_slots = 4, .d_q_slots = 2,
                .score_groups = 2, .score_keys = 64, .score_registers = 160, .gradient_registers = 160)
 BACKWARD_FUSED(128, 128, plain, .tiles = 1, .keys = 128, .warps = 16, .kib = 227,
-               .query_slots = 2, .key_slots = 2, .value_slots = 1, .d_out_slots = 2, .stage_slots = 2,
+               .query_slots = 2, .key_slots = 2, .value_slots = 1, .d_out_slots = 2, .d_q_slots = 2,
                .score_groups = 1, .score_keys = 128, .score_registers = 168, .gradient_registers = 160)
 BACKWARD_FUSED(128, 128, general, .tiles = 1, .keys = 128, .warps = 16, .kib = 227,
-               .query_slots = 2, .key_slots = 2, .value_slots = 1, .d_out_slots = 2, .stage_slots = 2,
+               .query_slots = 2, .key_slots = 2, .value_slots = 1, .d_out_slots = 2, .d_q_slots = 2,
                .score_groups = 1, .score_keys = 64, .score_registers = 168, .gradient_registers = 160)
 BACKWARD_FUSED(192, 128, plain, .tiles = 1, .keys = 128, .warps = 16, .kib = 227,
-               .query_slots = 2, .key_slots = 1, .value_slots = 1, .d_out_slots = 1, .stage_slots = 3,
+               .query_slots = 2, .key_slots = 1, .value_slots = 1, .d_out_slots = 1, .d_q_slots = 3,
                .score_groups = 1, .score_keys = 64, .score_registers = 104, .gradient_registers = 192)
 BACKWARD_FUSED(256, 256, plain, .tiles = 1, .keys = 64, .warps = 16, .kib = 227,
-               .query_slots = 2, .key_slots = 1, .value_slots = 1, .d_out_slots = 1, .stage_slots = 3,
+               .query_slots = 2, .key_slots = 1, .value_slots = 1, .d_out_slots = 1, .d_q_slots = 3,
                .score_groups = 1, .score_keys = 64, .score_registers = 160, .gradient_registers = 160)
 BACKWARD_FUSED(256, 256, general, .tiles = 1, .keys = 64, .warps = 16, .kib = 227,
-               .query_slots = 2, .key_slots = 1, .value_slots = 1, .d_out_slots = 1, .stage_slots = 3,
+               .query_slots = 2, .key_slots = 1, .value_slots = 1, .d_out_slots = 1, .d_q_slots = 3,
                .score_groups = 1, .score_keys = 64, .score_registers = 160, .gradient_registers = 160)
 
 // At head dim 512 the registers hold dK and dV of 32 keys, which is too few for wgmma. These are

@@ -47,14 +47,16 @@ struct EmptyMemory {
   static constexpr u32 TILES_END = 0, NOTES = KIB << 10;
 };
 
-// Slots that are used in turn. Each has tiles, a note about them, and three barriers.
+// Slots that are used one after another, around and around. Each has tiles, a note about them, and
+// three barriers.
 template <class Previous, int SLOTS_, u32 TILE_BYTES, u32 NOTE_BYTES = 0>
-struct Ring {
+struct SlotQueue {
   static constexpr int SLOTS = SLOTS_;
   static constexpr u32 NOTE_STRIDE = 32 + NOTE_BYTES;
   static constexpr u32 TILES = Previous::TILES_END, TILES_END = TILES + SLOTS * TILE_BYTES;
   static constexpr u32 NOTES = Previous::NOTES - SLOTS * NOTE_STRIDE;
-  static_assert(TILE_BYTES % 1024 == 0 && NOTE_BYTES % 16 == 0);
+  static_assert(TILE_BYTES % 1024 == 0, "the swizzle needs tiles aligned to 1024 bytes");
+  static_assert(NOTE_BYTES % 16 == 0, "notes are read 16 bytes at a time");
   static_assert(TILES_END <= NOTES, "shared memory is full");
 
   struct Slot {

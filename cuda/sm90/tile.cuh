@@ -6,7 +6,7 @@
 // A tile is a row of panels. A panel has 64 columns, swizzled as TMA and wgmma expect.
 template <int ROWS, int COLUMNS>
 struct Tile {
-  static_assert(ROWS % 16 == 0 && COLUMNS % 64 == 0);
+  static_assert(ROWS % 16 == 0 && COLUMNS % 64 == 0, "a tile is whole fragments by whole panels");
   static constexpr int PANELS = COLUMNS / 64;
   static constexpr u32 ROW_BYTES = 128, PANEL_BYTES = ROWS * ROW_BYTES;
   static constexpr u32 BYTES = PANELS * PANEL_BYTES;
@@ -57,7 +57,7 @@ struct Tile {
   // A warpgroup writes the first 64 rows, each warp its own 16.
   template <int PAIRS>
   DEVICE void write_rounded(const u32* operand) const {
-    static_assert(4 * PAIRS <= COLUMNS);
+    static_assert(4 * PAIRS <= COLUMNS, "the operand is wider than the tile");
 #pragma unroll
     for (int step = 0; step < PAIRS / 4; ++step) stmatrix(own_row(step), operand + 4 * step);
   }
@@ -104,7 +104,7 @@ struct Tile {
 template <class Element, int N, int A_ROWS, int B_ROWS, int COLUMNS>
 DEVICE void start_dots(float (&d)[N], Tile<A_ROWS, COLUMNS> a, Tile<B_ROWS, COLUMNS> b,
                        int first = 0, int end = COLUMNS / 16) {
-  static_assert(2 * N <= B_ROWS);
+  static_assert(2 * N <= B_ROWS, "`d` has more columns than `b` has rows");
   wgmma_fence();
 #pragma unroll
   for (int step = first; step < end; ++step) {
@@ -129,7 +129,7 @@ DEVICE void start_sum(float (&d)[COLUMNS / 2], u32 (&a)[ROWS / 4], Tile<ROWS, CO
 template <class Element, int PAIRS, int ROWS, int COLUMNS>
 DEVICE void start_product(float (&d)[COLUMNS / 2], u32 (&a)[PAIRS], Tile<ROWS, COLUMNS> b,
                           int first, int end) {
-  static_assert(4 * PAIRS <= ROWS);
+  static_assert(4 * PAIRS <= ROWS, "`a` has more columns than `b` has rows");
   wgmma_fence();
 #pragma unroll
   for (int step = first; step < end; ++step) {
@@ -141,7 +141,7 @@ DEVICE void start_product(float (&d)[COLUMNS / 2], u32 (&a)[PAIRS], Tile<ROWS, C
 // Starts `d += a^T b`, for the first 2 N columns of `b`.
 template <class Element, int N, int ROWS, int COLUMNS>
 DEVICE void start_transposed_sum(float (&d)[N], Tile<ROWS, 64> a, Tile<ROWS, COLUMNS> b) {
-  static_assert(2 * N <= COLUMNS);
+  static_assert(2 * N <= COLUMNS, "`d` is wider than `b`");
   pin(d);
   wgmma_fence();
 #pragma unroll

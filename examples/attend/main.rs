@@ -16,10 +16,12 @@
 //! | optional `parents` | `[documents]`, -1 for none: shared prefixes |
 //! | optional `q_ranges`, `k_ranges`, `range_kinds` | `[n, 2]`, `[n, 2]`, `[n]`: a mask from ranges; kinds 0 to 3 are full, causal, inverse causal and bi-causal |
 //!
-//! The metadata may set `causal` (by default `false`), `window_left`, `window_right`, `scale` and
-//! `softcap`. Tensors named `expected.*` are ignored; any other tensor or option is an error.
+//! The metadata may set `causal` and `max_logit` (both by default `false`), `window_left`,
+//! `window_right`, `scale` and `softcap`. Tensors named `expected.*` are ignored; any other tensor or
+//! option is an error.
 //!
-//! The output holds `out`, `lse`, `d_q`, `d_k`, `d_v` and `d_sinks` as f32, in the input's order.
+//! The output holds `out`, `lse`, `d_q`, `d_k`, `d_v`, `d_sinks` and `max_logit` as f32, in the
+//! input's order.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -47,9 +49,9 @@ use support::ranks::{Job, compute, steer};
 struct Arguments {
     /// Holds q, k, v and cu_seqlens, and optionally d_out, d_lse, cu_seqlens_k, seqused, seqused_k,
     /// sinks, alibi_slopes, parents, and q_ranges with k_ranges and range_kinds. Its metadata may set
-    /// causal, window_left, window_right, scale and softcap.
+    /// causal, window_left, window_right, scale, softcap and max_logit.
     input: PathBuf,
-    /// Gets out and lse, and with d_out also d_q, d_k, d_v and d_sinks, as f32.
+    /// Gets out, lse and any max_logit, and with d_out also d_q, d_k, d_v and d_sinks, as f32.
     output: PathBuf,
     /// Where attention runs.
     #[arg(long, default_value = "cpu")]
@@ -126,17 +128,17 @@ fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn serialize(operands: &Operands, results: &Results) -> Result<Vec<u8>> {
-    let Operands { q, k, v, sinks, d_out, .. } = operands;
+    let Operands { q, k, v, d_out, .. } = operands;
     let [rows, heads, _] = q.shape;
-    let mut shapes = vec![vec![rows, heads, v.shape[2]], vec![heads, rows]];
-    if d_out.is_some() {
-        shapes.extend([q, k, v].map(|input| input.shape.to_vec()));
-        shapes.extend(sinks.iter().map(|_| vec![heads]));
-    }
+    let [d_q, d_k, d_v] = [q, k, v].map(|input| d_out.as_ref().map(|_| input.shape.to_vec()));
+    let per_head = |values: &[f64]| (!values.is_empty()).then(|| vec![heads]);
+    let (out, lse) = (Some(vec![rows, heads, v.shape[2]]), Some(vec![heads, rows]));
+    let shapes =
+        [out, lse, d_q, d_k, d_v, per_head(&results.d_sinks), per_head(&results.max_logit)];
     let narrow = |&value: &f64| (value as f32).to_le_bytes();
     let bytes = tensors(results).map(|values| Vec::from_iter(values.iter().flat_map(narrow)));
-    let view = |(shape, bytes)| TensorView::new(Dtype::F32, shape, bytes);
-    let views = shapes.into_iter().zip(bytes.iter().map(Vec::as_slice)).map(view);
-    let views = views.collect::<Result<Vec<_>, _>>()?;
-    Ok(safetensors::serialize(NAMES.into_iter().zip(views), None)?)
+    let views = NAMES.into_iter().zip(shapes).zip(&bytes).filter_map(|((name, shape), bytes)| {
+        Some(TensorView::new(Dtype::F32, shape?, bytes).map(|view| (name, view)))
+    });
+    Ok(safetensors::serialize(views.collect::<Result<Vec<_>, _>>()?, None)?)
 }

@@ -23,12 +23,7 @@ fn assert_refused(input: &[u8], options: &str, status: u8, words: &str) {
 }
 
 fn replay_every_case(device: &str) -> Result<()> {
-    // It also asks for each head's largest logit, which is left out here.
-    let gaps =
-        SafeTensors::deserialize(include_bytes!("../../tests/data/parity/gaps.safetensors"))?;
-    let gaps =
-        safetensors::serialize(gaps.tensors(), Some([("causal".into(), "true".into())].into()))?;
-    for (name, input) in CASES.into_iter().chain([("gaps", &gaps[..])]) {
+    for (name, input) in CASES {
         let expected = parity::expected(input, &read_problem(input)?)?;
         for layout in [
             "",

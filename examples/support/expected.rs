@@ -6,19 +6,19 @@ use ringattn::reference::{Reference, Results, largest_error, tolerance};
 use super::problem::{Problem, real_rows};
 
 /// The names of the results, in the order of [`tensors`].
-pub const NAMES: [&str; 6] = ["out", "lse", "d_q", "d_k", "d_v", "d_sinks"];
+pub const NAMES: [&str; 7] = ["out", "lse", "d_q", "d_k", "d_v", "d_sinks", "max_logit"];
 
-pub fn tensors(results: &Results) -> [&[f64]; 6] {
-    let Results { out, lse, d_q, d_k, d_v, d_sinks, .. } = results;
-    [out, lse, d_q, d_k, d_v, d_sinks]
+pub fn tensors(results: &Results) -> [&[f64]; 7] {
+    let Results { out, lse, d_q, d_k, d_v, d_sinks, max_logit, .. } = results;
+    [out, lse, d_q, d_k, d_v, d_sinks, max_logit]
 }
 
-pub fn tensors_mut(results: &mut Results) -> [&mut Vec<f64>; 6] {
-    let Results { out, lse, d_q, d_k, d_v, d_sinks, .. } = results;
-    [out, lse, d_q, d_k, d_v, d_sinks]
+pub fn tensors_mut(results: &mut Results) -> [&mut Vec<f64>; 7] {
+    let Results { out, lse, d_q, d_k, d_v, d_sinks, max_logit, .. } = results;
+    [out, lse, d_q, d_k, d_v, d_sinks, max_logit]
 }
 
-pub fn from_tensors(tensors: [Vec<f64>; 6]) -> Results {
+pub fn from_tensors(tensors: [Vec<f64>; 7]) -> Results {
     let mut results = Results::default();
     tensors_mut(&mut results).into_iter().zip(tensors).for_each(|(to, from)| *to = from);
     results
@@ -29,7 +29,7 @@ pub struct Expected {
     /// Those of unfused attention in the problem's type.
     pub plain: Results,
     /// In the order of [`NAMES`].
-    pub tolerances: [f64; 6],
+    pub tolerances: [f64; 7],
 }
 
 impl Expected {
@@ -41,15 +41,15 @@ impl Expected {
     pub fn of(problem: &Problem, reference: Reference<'_, f32>) -> Result<Self> {
         let dtype = problem.heads().dtype;
         let (exact, plain) = (reference.all()?, reference.rounded_to(dtype).all()?);
-        let mut tolerances: [f64; 6] =
+        let mut tolerances: [f64; 7] =
             std::array::from_fn(|at| tolerance(tensors(&exact)[at], tensors(&plain)[at], dtype));
-        let [.., d_sinks] = &mut tolerances;
+        let [.., d_sinks, _] = &mut tolerances;
         *d_sinks += 4.0 * sink_noise(problem, &exact);
         Ok(Self { exact, plain, tolerances })
     }
 
     /// The name, largest error and tolerance of each result.
-    pub fn errors(&self, actual: &Results) -> [(&'static str, f64, f64); 6] {
+    pub fn errors(&self, actual: &Results) -> [(&'static str, f64, f64); 7] {
         let (actual, exact) = (tensors(actual), tensors(&self.exact));
         std::array::from_fn(|at| {
             (NAMES[at], largest_error(actual[at], exact[at]), self.tolerances[at])

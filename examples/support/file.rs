@@ -196,6 +196,7 @@ impl Options {
     /// Takes Python's spellings too, and flash-attn's values for an option that is off.
     fn apply(mut self, mut config: Config) -> Result<Config> {
         config.mask.causal = self.take("causal", "true or false")?.unwrap_or(false);
+        config.max_logit = self.take("max_logit", "true or false")?.unwrap_or(false);
         let config = config
             .window_left(self.window("window_left")?)
             .window_right(self.window("window_right")?)

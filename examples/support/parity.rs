@@ -13,12 +13,14 @@ macro_rules! embed {
     };
 }
 
-pub static CASES: [(&str, &[u8]); 15] = embed![
+pub static CASES: [(&str, &[u8]); 17] = embed![
     "alibi",
     "causal",
     "cross-length",
+    "dim-512",
     "dlse",
     "full-f16",
+    "gaps",
     "group-7",
     "images",
     "mla",
@@ -43,5 +45,13 @@ pub fn read_results(bytes: &[u8], prefix: &str) -> Result<Results> {
         let array = file.floats(&format!("{prefix}{}", NAMES[at]), &vec![("any", None); axes])?;
         Ok(array.into_iter().flat_map(|array| array.values).map(f64::from).collect())
     };
-    Ok(from_tensors([read(0, 3)?, read(1, 2)?, read(2, 3)?, read(3, 3)?, read(4, 3)?, read(5, 1)?]))
+    Ok(from_tensors([
+        read(0, 3)?,
+        read(1, 2)?,
+        read(2, 3)?,
+        read(3, 3)?,
+        read(4, 3)?,
+        read(5, 1)?,
+        read(6, 1)?,
+    ]))
 }

@@ -1,6 +1,6 @@
 //! Runs problems on ranks that are threads, and puts their results back in token order.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ringattn::reference::Results;
 use ringattn::{
     Attention, Batch, Config, Gradients, Plan, Saved, Sharding, Strategy, Tensor, Threads,
@@ -91,7 +91,8 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// One sequence's results from all ranks'. The gradient of the sinks is the whole batch's.
+    /// One sequence's results from all ranks'. The sinks' gradient and the largest scores are the whole
+    /// batch's.
     pub fn assemble(&self, shards: &[Results], sequence: usize) -> Result<Results> {
         let Operands { q, k, v, d_out, .. } = &self.problems[sequence].operands;
         let ([rows, heads, _], out_width) = (q.shape, q.shape[1] * v.shape[2]);
@@ -103,6 +104,7 @@ impl<'a> Job<'a> {
             gradient(k),
             gradient(v),
             vec![0.0; shards[0].d_sinks.len()],
+            shards[0].max_logit.clone(),
         ]);
         for (rank, shard) in shards.iter().enumerate() {
             let (queries, keys) =
@@ -122,6 +124,7 @@ impl<'a> Job<'a> {
                     .for_each(|(row, &lse)| whole.lse[head * rows + row] = lse);
             }
             whole.d_sinks.iter_mut().zip(&shard.d_sinks).for_each(|(sum, share)| *sum += share);
+            ensure!(shard.max_logit == whole.max_logit, "the ranks differ in their largest scores");
         }
         Ok(whole)
     }
@@ -201,5 +204,6 @@ pub fn download<T>(
         optional(gradients.map(|gradients| &gradients.k))?,
         optional(gradients.map(|gradients| &gradients.v))?,
         optional(gradients.and_then(|gradients| gradients.sinks.as_ref()))?,
+        optional(saved.max_logit.as_ref())?,
     ]))
 }

@@ -48,7 +48,7 @@ impl<T> Copy for Inputs<'_, T> {}
 
 impl<F: Framework> Tape<'_, F> {
     /// Attention. Out has q's shape with v's head dim, and the f32 LSE is `[heads, rows]` or
-    /// `[heads, batch, rows]`. Both are differentiable, and the remainder is not.
+    /// `[heads, batch, rows]`. Both are differentiable, unlike the remainder and any largest logits.
     pub fn attend(
         &self,
         plan: &Plan,
@@ -100,7 +100,7 @@ impl<F: Framework> Tape<'_, F> {
         let layer = Layer { attention: self.attention.clone(), plan: plan.clone(), seed };
         let call = Call::<F>::new(&layer, &inputs)?;
         let origin = call.with_inputs(|inputs| Ok(inputs.origin(plan)))?;
-        let (outputs, remainder) = forward(&call)?;
+        let Results { outputs, remainder, max_logit } = forward(&call)?;
 
         let operands = call.qkv.into_iter().chain(call.sinks).map(|operand| operand.tensor);
         let kept = operands.chain(remainder.as_ref().map(F::detach).transpose()?).collect();
@@ -114,7 +114,7 @@ impl<F: Framework> Tape<'_, F> {
             Call::<F>::new(&layer, &Vec::from_iter(inputs))?.backward(saved, upstream)
         });
         let [out, lse] = self.record(Op { kept, keeps_outputs: true, ..op })?;
-        Ok(Saved { out, lse, remainder, origin: Some(origin) })
+        Ok(Saved { out, lse, remainder, max_logit, origin: Some(origin) })
     }
 }
 
@@ -124,8 +124,12 @@ pub(crate) fn other_calls() -> Error {
     Error::invalid("the number of attention calls in a checkpoint", "changing", expected)
 }
 
-/// Out and LSE, which become nodes of the graph, and the remainder, which stays outside it.
-type Results<F> = ([Output<F>; 2], Option<<F as Framework>::Tensor>);
+struct Results<F: Framework> {
+    /// Out and LSE, which become nodes of the graph. The others stay outside it.
+    outputs: [Output<F>; 2],
+    remainder: Option<F::Tensor>,
+    max_logit: Option<F::Tensor>,
+}
 
 /// What both passes of one call need besides tensors.
 struct Layer {
@@ -193,15 +197,22 @@ impl<'a, F: Framework> Call<'a, F> {
         let forms = self.result_forms();
         let [out, lse, remainder] = forms.each_ref().map(Form::allocate);
         let (mut out, mut lse, mut remainder) = (out?, lse?, remainder?);
+        let config = self.layer.plan.config();
+        let per_head = || forms[1].with(DType::F32, vec![config.heads]).allocate();
+        let mut max_logit = config.max_logit.then(per_head).transpose()?;
         self.with_inputs(|inputs| {
-            let saved = Saved::new(
+            let mut saved = Saved::new(
                 out.view_mut(rows_heads_dim("out", &forms[0].shape)?)?,
                 lse.view_mut(heads_rows(&forms[1].shape))?,
                 remainder.view_mut(rows_heads_dim("the remainder", &forms[2].shape)?)?,
             );
+            saved.max_logit =
+                max_logit.as_mut().map(|logits| logits.view_mut([config.heads])).transpose()?;
             self.layer.attention.forward_into(&self.layer.plan, inputs, saved)
         })?;
-        Ok(([out, lse], Some(remainder.into_tensor())))
+        let (remainder, max_logit) =
+            (Some(remainder.into_tensor()), max_logit.map(Output::into_tensor));
+        Ok(Results { outputs: [out, lse], remainder, max_logit })
     }
 
     fn restore(&self, saved: &Saved<F::Tensor>) -> Fallible<Results<F>, F> {
@@ -220,7 +231,8 @@ impl<'a, F: Framework> Call<'a, F> {
         // Each node of a graph has memory of its own.
         let (device, [out, lse, _]) = (self.layer.attention.group().device(), self.result_forms());
         let outputs = [out.filled(device, &views.out)?, lse.filled(device, &views.lse)?];
-        Ok((outputs, saved.remainder.as_ref().map(F::detach).transpose()?))
+        let Saved { remainder, max_logit, .. } = saved.try_map(F::detach)?;
+        Ok(Results { outputs, remainder, max_logit })
     }
 
     fn backward(
@@ -246,6 +258,7 @@ impl<'a, F: Framework> Call<'a, F> {
                 .remainder
                 .map(|kept| Operand::<F>::dense(name, kept, shape))
                 .transpose()?,
+            max_logit: None,
             origin: None,
         };
 

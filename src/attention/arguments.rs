@@ -62,6 +62,10 @@ pub struct Saved<T = Tensor> {
     /// out's type and [`Plan::remainder_shape`]. Its contents are opaque, and hold only for this
     /// plan, these inputs, and `out` and `lse` as they were written.
     pub remainder: Option<T>,
+    /// f32 `[heads]`, present if the config [asks for it](crate::Config::max_logit): the largest
+    /// score that any query sees on any rank, or -inf. It counts the scale, softcap and ALiBi, and
+    /// neither sinks nor dropout. The backward pass does not need it.
+    pub max_logit: Option<T>,
     /// A [`Tensor`] that holds the LSE knows better, since it may have been written again.
     pub(crate) origin: Option<Origin>,
 }
@@ -69,7 +73,7 @@ pub struct Saved<T = Tensor> {
 impl<T> Saved<T> {
     /// Your own buffers, to be written by the forward pass or read by the backward pass.
     pub fn new(out: T, lse: T, remainder: T) -> Self {
-        Self { out, lse, remainder: Some(remainder), origin: None }
+        Self { remainder: Some(remainder), ..Self::without_remainder(out, lse) }
     }
 
     /// For a forward pass that no backward pass follows, or for an out and LSE from elsewhere.
@@ -78,7 +82,12 @@ impl<T> Saved<T> {
     /// several percent, as it does in FlashAttention.
     /// In the forward pass, all ranks must make the same choice.
     pub fn without_remainder(out: T, lse: T) -> Self {
-        Self { out, lse, remainder: None, origin: None }
+        Self { out, lse, remainder: None, max_logit: None, origin: None }
+    }
+
+    /// Adds a buffer for [`max_logit`](Self::max_logit), which a config that asks for it needs.
+    pub fn with_max_logit(self, max_logit: T) -> Self {
+        Self { max_logit: Some(max_logit), ..self }
     }
 
     /// Converts each tensor, for example to a view of it or a copy elsewhere.
@@ -93,8 +102,9 @@ impl<T> Saved<T> {
         mut convert: impl FnMut(&'a T) -> Result<U, E>,
     ) -> Result<Saved<U>, E> {
         let (out, lse) = (convert(&self.out)?, convert(&self.lse)?);
-        let remainder = self.remainder.as_ref().map(convert).transpose()?;
-        Ok(Saved { out, lse, remainder, origin: self.origin })
+        let remainder = self.remainder.as_ref().map(&mut convert).transpose()?;
+        let max_logit = self.max_logit.as_ref().map(convert).transpose()?;
+        Ok(Saved { out, lse, remainder, max_logit, origin: self.origin })
     }
 }
 
@@ -102,8 +112,15 @@ impl Saved {
     /// Borrows the tensors, for [`forward_into`](crate::Attention::forward_into) to write again.
     pub fn view_mut(&mut self) -> Saved<ViewMut<'_>> {
         let remainder = self.remainder.as_mut().map(Tensor::view_mut);
+        let max_logit = self.max_logit.as_mut().map(Tensor::view_mut);
         self.origin = None;
-        Saved { out: self.out.view_mut(), lse: self.lse.view_mut(), remainder, origin: None }
+        Saved {
+            out: self.out.view_mut(),
+            lse: self.lse.view_mut(),
+            remainder,
+            max_logit,
+            origin: None,
+        }
     }
 }
 
@@ -216,6 +233,18 @@ impl Checker<'_> {
     }
 }
 
+pub(super) fn check_presence(
+    name: &'static str,
+    present: bool,
+    needed: bool,
+    rule: &str,
+) -> Result<()> {
+    if present != needed {
+        return Err(Error::invalid(name, if present { "present" } else { "missing" }, rule));
+    }
+    Ok(())
+}
+
 fn contiguous_rows(name: &'static str, tensor: Raw) -> Result<Raw> {
     if tensor.rows > 1 && tensor.row_stride != 1 {
         return Err(Error::tensor(name, format!("a last stride of {}", tensor.row_stride), 1));
@@ -268,10 +297,13 @@ impl CheckedInputs {
 impl<T: AsView> Saved<T> {
     pub(super) fn check(&self, check: &Checker<'_>, shape: [usize; 3]) -> Result<Saved<Raw>> {
         let remainder = self.remainder.as_ref().map(|remainder| check.remainder(remainder, shape));
+        let max_logit =
+            self.max_logit.as_ref().map(|logits| check.per_head("max_logit", logits, shape[1]));
         Ok(Saved {
             out: check.operand("out", &self.out, shape)?,
             lse: check.statistic("lse", &self.lse, shape)?,
             remainder: remainder.transpose()?,
+            max_logit: max_logit.transpose()?,
             origin: None,
         })
     }
@@ -304,14 +336,8 @@ impl<T: AsView> Gradients<T> {
         check: &Checker<'_>,
         inputs: &CheckedInputs,
     ) -> Result<Gradients<Raw>> {
-        if self.sinks.is_some() != inputs.sinks.is_some() {
-            let found = if self.sinks.is_some() { "present" } else { "missing" };
-            return Err(Error::invalid(
-                "d_sinks",
-                found,
-                "present exactly if the inputs have sinks",
-            ));
-        }
+        let rule = "present exactly if the inputs have sinks";
+        check_presence("d_sinks", self.sinks.is_some(), inputs.sinks.is_some(), rule)?;
         let sinks =
             self.sinks.as_ref().map(|sinks| check.per_head("d_sinks", sinks, inputs.q.heads));
         Ok(Gradients {

@@ -7,7 +7,7 @@ mod plan;
 mod tests;
 mod walk;
 
-use arguments::{CheckedInputs, Checker};
+use arguments::{CheckedInputs, Checker, check_presence};
 pub use arguments::{Gradients, Inputs, Saved, Upstream};
 pub use plan::Plan;
 
@@ -51,6 +51,8 @@ impl Attention {
             let mut saved = self.new_saved(checked.q.dtype, checked.out_shape())?;
             let dtype = checked.q.dtype;
             saved.remainder = Some(self.group.result(dtype, plan.remainder_shape(dtype))?);
+            let per_head = || self.group.result(DType::F32, [plan.config().heads]);
+            saved.max_logit = plan.config().max_logit.then(per_head).transpose()?;
             self.forward_into(plan, inputs, saved.view_mut())?;
             saved.origin = Some(inputs.origin(plan));
             Ok(saved)
@@ -69,6 +71,8 @@ impl Attention {
             let origin = inputs.origin(plan);
             let (inputs, check) = self.check(plan, inputs)?;
             let checked = saved.check(&check, inputs.out_shape())?;
+            let rule = "present exactly if the config asks for it";
+            check_presence("max_logit", saved.max_logit.is_some(), plan.config().max_logit, rule)?;
             saved.lse.set_origin(Some(origin));
             // SAFETY: the views are checked against the plan and the device, and are borrowed until
             // the work is enqueued on the stream that orders their memory.

@@ -19,6 +19,12 @@ pub(super) unsafe fn forward(plan: &Plan, inputs: &CheckedInputs, saved: Saved<R
     let tag = fingerprint((tag(plan, inputs, pass), saved.remainder.is_some()));
     // An empty tensor takes no buffer and never travels.
     let remainder = saved.remainder.unwrap_or(Raw { dim: 0, ..saved.out });
+    if let Some(logits) = saved.max_logit {
+        // SAFETY: the caller vouches for the tensor.
+        unsafe {
+            group.device().kernels.fill(stream, logits.into(), logits.rows, f32::NEG_INFINITY)?
+        };
+    }
     for leg in &plan.0.legs {
         let site = Site::new(plan, leg, &workspace, dtype, pass);
         let covered = |side, tensor| site.covered(side, tensor);
@@ -36,15 +42,21 @@ pub(super) unsafe fn forward(plan: &Plan, inputs: &CheckedInputs, saved: Saved<R
             let Some(kernels) = &leg.kernels else { return Ok(()) };
             let [out, lse, remainder] = launch.results.by_query;
             let remainder = saved.remainder.and(Some(remainder));
-            let sinks = inputs.sinks.map(|sinks| sinks.address_of(launch.heads.query.start, 0));
+            let [sinks, max_logits] = [inputs.sinks, saved.max_logit]
+                .map(|per_head| per_head.map(|all| all.address_of(launch.heads.query.start, 0)));
             let operands = operands(plan, &site, inputs, &launch);
             // SAFETY: the walk hands out tensors that are this round's to read and write.
-            unsafe { kernels.forward(stream, &Forward { operands, sinks, out, remainder, lse }) }
+            unsafe {
+                kernels
+                    .forward(stream, &Forward { operands, sinks, out, remainder, lse, max_logits })
+            }
         };
         // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
         unsafe { walk.run(launch)? };
     }
-    Ok(())
+    drop(workspace);
+    // SAFETY: the caller vouches for the tensor, which the kernels have written in stream order.
+    saved.max_logit.map_or(Ok(()), |logits| unsafe { group.max(logits) })
 }
 
 /// # Safety

@@ -156,6 +156,9 @@ impl Kernels for Recorder {
     unsafe fn sink_gradient(&self, stream: Stream, _: u64, _: Raw, _: Raw, _: u64) -> Result<()> {
         self.note(Kind::Small, stream)
     }
+    unsafe fn column_maxima(&self, stream: Stream, _: Raw, _: u64) -> Result<()> {
+        self.note(Kind::Small, stream)
+    }
     unsafe fn merge(&self, stream: Stream, _: [Partial; 2], _: Partial) -> Result<()> {
         self.note(Kind::Small, stream)
     }

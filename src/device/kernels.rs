@@ -90,6 +90,8 @@ pub(crate) struct Forward {
     pub remainder: Option<Raw>,
     /// A statistic: natural logarithms, with a row stride of 1.
     pub lse: Raw,
+    /// The address of one f32 for each head of `q`, which is raised to the head's largest score.
+    pub max_logits: Option<u64>,
 }
 
 /// `d_q` builds up over blocks as [`Forward::out`] does. Every document's rows of `d_k` and `d_v`
@@ -217,6 +219,9 @@ pub(crate) trait Kernels: Send + Sync {
         delta: Raw,
         d_sinks: u64,
     ) -> Result<()>;
+
+    /// Writes the maximum of each column of a dense f32 `[rows, 1, columns]` table to `maxima`.
+    unsafe fn column_maxima(&self, stream: Stream, table: Raw, maxima: u64) -> Result<()>;
 
     /// Combines attention over two disjoint sets of keys. A side whose LSE is -inf adds nothing.
     /// The outs are of one type, with any strides and element-aligned addresses.

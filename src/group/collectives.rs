@@ -15,7 +15,7 @@ use crate::{AsView, DType, Error, Result, Sharding, Tensor, ViewMut};
 
 /// How many elements [`Group::sum`] handles at a time, which bounds its memory.
 const SLAB: usize = 1 << 24;
-/// In each round of a gather of host values, a rank learns this many times as much as it knew.
+/// In each round of `gather_rows`, a rank learns this many times as much as it knew.
 const FAN: usize = 16;
 
 impl Group {
@@ -122,21 +122,11 @@ impl Group {
         }
         let history = fingerprint((self.0.history.load(Relaxed), tag));
         let (me, ranks, width) = (self.rank(), self.size(), 1 + values.len());
-        // Row `i` is rank `me + i`'s, so that each message is one run of rows (Bruck's gather).
         let mut all = [&[history], values].concat();
         all.resize(ranks * width, 0);
         let words = bytemuck::cast_slice::<u64, f32>(&all);
         let table = Tensor::from_slice(self.device(), words, [ranks, 1, 2 * width])?;
-        for known in successors(Some(1), |known| Some(known * FAN)).take_while(|&n| n < ranks) {
-            let mut transfer = Transfer::new(0);
-            for distance in (known..ranks.min(known * FAN)).step_by(known) {
-                let rows = |first| Pick::range(first..first + known.min(ranks - distance));
-                transfer.send((me + ranks - distance) % ranks, table.raw(), rows(0), DType::F32);
-                transfer.receive((me + distance) % ranks, table.raw(), rows(distance), DType::F32);
-            }
-            // SAFETY: the table is this call's, and a round sends only rows that it does not receive.
-            unsafe { self.transfer(&transfer, tag)? };
-        }
+        self.gather_rows(&table, tag)?;
         bytemuck::cast_slice_mut(&mut all).copy_from_slice(&table.to_vec::<f32>()?);
         all.rotate_right(me * width);
         self.0.communicator.check()?;
@@ -147,6 +137,44 @@ impl Group {
             });
         }
         Ok(all.chunks(width).flat_map(|theirs| &theirs[1..]).copied().collect())
+    }
+
+    /// Replaces each of a few f32 values with its maximum over all ranks.
+    ///
+    /// # Safety
+    /// `values` is dense. In the order of the caller's stream it is valid, and nothing else uses it.
+    pub(crate) unsafe fn max(&self, values: Raw) -> Result<()> {
+        if self.size() == 1 {
+            return Ok(());
+        }
+        let (device, count) = (self.device(), values.bytes() / size_of::<f32>());
+        let (stream, table) =
+            (device.runtime.stream(), self.result(DType::F32, [self.size(), 1, count])?);
+        let own = Raw::dense(values.address, DType::F32, [1, 1, count]);
+        let copy = RowCopy { from: own.into(), to: table.raw().into(), rows: 1, add: false };
+        // SAFETY: the caller vouches for the values, and the table is fresh.
+        unsafe {
+            device.kernels.copy_rows(stream, &copy)?;
+            self.gather_rows(&table, fingerprint(("max", count)))?;
+            device.kernels.column_maxima(stream, table.raw(), own.address)
+        }
+    }
+
+    /// Fills row `i` of a new f32 `table` with row 0 of the rank `i` places ahead. In that order each
+    /// message is one run of rows (Bruck's gather).
+    fn gather_rows(&self, table: &Tensor, tag: u64) -> Result<()> {
+        let (me, ranks) = (self.rank(), self.size());
+        for known in successors(Some(1), |known| Some(known * FAN)).take_while(|&n| n < ranks) {
+            let mut transfer = Transfer::new(0);
+            for distance in (known..ranks.min(known * FAN)).step_by(known) {
+                let rows = |first| Pick::range(first..first + known.min(ranks - distance));
+                transfer.send((me + ranks - distance) % ranks, table.raw(), rows(0), DType::F32);
+                transfer.receive((me + distance) % ranks, table.raw(), rows(distance), DType::F32);
+            }
+            // SAFETY: the table is the caller's alone, and no row is both sent and received.
+            unsafe { self.transfer(&transfer, tag)? };
+        }
+        Ok(())
     }
 
     pub(crate) fn check_ranks(&self, ranks: usize) -> Result<()> {

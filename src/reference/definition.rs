@@ -27,6 +27,8 @@ pub(super) struct Saved<'a, T> {
 pub(super) struct BlockResults {
     pub out: Matrix,
     pub lse: Vec<f64>,
+    /// Each row's largest score.
+    pub largest: Vec<f64>,
     pub gradients: Option<BlockGradients>,
 }
 
@@ -109,11 +111,17 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
             }
             weights.push(seen);
         }
+        let largest_of = |seen: &Vec<Weight>| {
+            seen.iter().map(|weight| weight.score).fold(f64::NEG_INFINITY, f64::max)
+        };
+        let largest = weights.iter().map(largest_of).collect();
         let out = match saved {
             Some(saved) => Matrix::gather(saved.out, v_dim, rows()),
             None => kept.plain() * v.plain(),
         };
-        let Some(d_out) = self.d_out else { return BlockResults { out, lse, gradients: None } };
+        let Some(d_out) = self.d_out else {
+            return BlockResults { out, lse, largest, gradients: None };
+        };
 
         let d_out = Matrix::gather(d_out, v_dim, rows());
         let d_kept = d_out.plain() * v.transposed();
@@ -140,7 +148,7 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
             v: kept.transposed() * d_out.plain(),
             sinks: d_sinks,
         };
-        BlockResults { out, lse, gradients: Some(gradients) }
+        BlockResults { out, lse, largest, gradients: Some(gradients) }
     }
 
     /// The weights of the keys that `query` sees, still without their probabilities.

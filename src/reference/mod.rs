@@ -64,6 +64,8 @@ pub struct Results {
     pub d_v: Vec<f64>,
     /// `[heads]`.
     pub d_sinks: Vec<f64>,
+    /// `[heads]`, over the rows that were computed.
+    pub max_logit: Vec<f64>,
 }
 
 impl<'a, T: Copy + Into<f64> + Sync> Reference<'a, T> {
@@ -164,6 +166,10 @@ impl<'a, T: Copy + Into<f64> + Sync> Reference<'a, T> {
             d_k: gradient(keys.len() * kv_heads * qk_dim),
             d_v: gradient(keys.len() * kv_heads * v_dim),
             d_sinks: gradient(if self.sinks.is_some() && saved.is_none() { heads } else { 0 }),
+            max_logit: vec![
+                f64::NEG_INFINITY;
+                if self.config.max_logit && saved.is_none() { heads } else { 0 }
+            ],
         };
 
         let mut blocks = (0..self.documents.count())
@@ -197,6 +203,9 @@ impl<'a, T: Copy + Into<f64> + Sync> Reference<'a, T> {
             let place = queries.partition_point(|&row| row < query.row);
             to.lse[head * queries.len() + place] = from.lse[row];
             to.out[(place * heads + head) * v_dim..][..v_dim].copy_from_slice(from.out.row(row));
+            if let Some(largest) = to.max_logit.get_mut(head) {
+                *largest = largest.max(from.largest[row]);
+            }
             let Some(gradients) = &from.gradients else { continue };
             let d_q = &mut to.d_q[(place * heads + head) * qk_dim..][..qk_dim];
             d_q.copy_from_slice(gradients.q.row(row));

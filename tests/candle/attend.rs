@@ -44,6 +44,21 @@ fn out_lse_and_sinks_are_differentiable() -> Result<()> {
 }
 
 #[test]
+fn the_largest_logits_are_constants_that_a_replay_keeps() -> Result<()> {
+    let (attention, cpu) = (attention(Solo)?, &candle_core::Device::Cpu);
+    let plan =
+        attention.plan(&Documents::from_lengths(&[2])?, &Config::new(2, 2, 1).max_logit())?;
+    let x = candle_core::Var::from_slice(&[1f32, 2.0, -3.0, 0.5], (2, 2, 1), cpu)?.into_inner();
+    let (tape, inputs) = (Tape::new(&attention), Inputs::new(&x, &x, &x));
+    let first = tape.attend(&plan, inputs)?;
+    for saved in [tape.replay(&plan, inputs, &first)?, first] {
+        let logits = saved.max_logit.expect("the config asks for them");
+        assert_eq!((logits.to_vec1::<f32>()?, logits.track_op()), (vec![9.0, 4.0], false));
+    }
+    Ok(())
+}
+
+#[test]
 fn any_one_input_may_be_the_only_variable() -> Result<()> {
     let (attention, plan) = planned(&config())?;
     let [q, k, v] = qkv();

@@ -187,6 +187,7 @@ impl Pack {
             gradient(&tight.d_k, k, keys),
             gradient(&tight.d_v, v, keys),
             tight.d_sinks.clone(),
+            tight.max_logit.clone(),
         ])
     }
 

@@ -286,6 +286,7 @@ fn from_unshared_copies(shared: &Problem) -> Result<Results> {
         fold(&copies.d_k, true),
         fold(&copies.d_v, true),
         Vec::new(),
+        copies.max_logit.clone(),
     ]))
 }
 

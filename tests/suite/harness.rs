@@ -179,6 +179,9 @@ pub fn compute_spaced(
     let mut saved = Saved::new(out, poison([heads, rows, 1], DType::F32)?, remainder);
     let mut views = Saved::without_remainder(saved.out.view_mut()?, saved.lse.view_mut()?);
     views.remainder = saved.remainder.as_mut().map(Spaced::view_mut).transpose()?;
+    let per_head = || poison([heads, 1, 1], DType::F32);
+    saved.max_logit = plan.config().max_logit.then(per_head).transpose()?;
+    views.max_logit = saved.max_logit.as_mut().map(Spaced::view_mut).transpose()?;
     attention.forward_into(plan, &stored.inputs(), views)?;
     saved.remainder.iter().try_for_each(|remainder| remainder.read().map(drop))?;
 

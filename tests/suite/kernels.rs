@@ -8,7 +8,7 @@ use ringattn::{Config, DType, Strategy};
 use crate::Suite;
 use crate::harness::*;
 
-const DIMS: [(usize, usize); 4] = [(64, 64), (128, 128), (192, 128), (256, 256)];
+const DIMS: [(usize, usize); 5] = [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)];
 
 pub fn register(suite: &mut Suite) {
     type Case = fn(Backend, Heads) -> Result<()>;
@@ -61,7 +61,7 @@ fn narrow_window(backend: Backend, heads: Heads) -> Result<()> {
     check(backend, &problem.with_options(|config| config.window_left(99))).map(drop)
 }
 
-/// On sm_80 it takes the split backward pass at every head dim.
+/// On sm_80 it takes the split backward pass, up to head dim 256.
 fn few_queries(backend: Backend, heads: Heads) -> Result<()> {
     let problem = Problem::causal(&[70], Heads { query: 1, ..heads })?;
     check(backend, &problem.with_keys(&[0, 900], 0)?).map(drop)

@@ -29,6 +29,7 @@ mod harness;
 mod isolation;
 mod kernels;
 mod masks;
+mod max_logit;
 mod packs;
 mod parity;
 mod property;
@@ -128,6 +129,7 @@ fn main() -> ExitCode {
         edges,
         isolation,
         delta,
+        max_logit,
         packs,
         kernels,
         ranks,

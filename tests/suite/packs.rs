@@ -109,8 +109,8 @@ fn large_groups(backend: Backend) -> Result<()> {
 }
 
 fn every_head_dim(backend: Backend) -> Result<()> {
-    for dim in (8..=256).step_by(8) {
-        for v_dim in [dim, 264 - dim] {
+    for dim in (8..=256).step_by(8).chain([264, 328, 384, 504, 512]) {
+        for v_dim in [dim, if dim <= 256 { 264 } else { 520 } - dim] {
             check_exactly(
                 backend,
                 &Problem::causal(&[37], Heads { v_dim, ..Heads::new(2, 1, dim) })?,

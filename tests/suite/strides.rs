@@ -164,6 +164,7 @@ fn fused(backend: Backend, lengths: &[usize], row_stride: usize) -> Result<()> {
         pick(k, starts[1]),
         pick(v, starts[2]),
         Vec::new(),
+        Vec::new(),
     ]);
     Expected::new(&problem)?.check(&results)?;
     same_bits(&results, &compute(&attention, &plan, &problem.operands)?)

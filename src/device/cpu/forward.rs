@@ -1,7 +1,9 @@
 //! The forward pass: an online softmax over each panel's chunks.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use super::matrix::Matrix;
-use super::memory::{load, per_head, scalar, store};
+use super::memory::{load, per_head, pointer, scalar, store};
 use super::remainder;
 use super::scores::Scores;
 use super::tiling::{Patch, Task, Tiling};
@@ -27,6 +29,8 @@ pub(super) unsafe fn run(tiling: &Tiling, launch: &Forward) {
 struct Softmax {
     max: f32,
     sum: f32,
+    /// Of this launch's scores. Unlike `max`, it leaves out the sink and earlier blocks.
+    largest: f32,
 }
 
 struct Worker<'a> {
@@ -88,7 +92,8 @@ impl<'a> Worker<'a> {
                     sinks.map_or(f32::NEG_INFINITY, |sinks| scalar(&sinks, 0, head))
                 }
             };
-            self.softmax.push(Softmax { max, sum: f32::from(max != f32::NEG_INFINITY) });
+            let sum = f32::from(max != f32::NEG_INFINITY);
+            self.softmax.push(Softmax { max, sum, largest: f32::NEG_INFINITY });
         }
     }
 
@@ -97,6 +102,7 @@ impl<'a> Worker<'a> {
         for index in patch.rows.clone() {
             let row = self.scores.finish_row(task, patch, index);
             let (softmax, max) = (&mut self.softmax[index], self.math.max(row.scores));
+            softmax.largest = softmax.largest.max(max);
             if max > softmax.max {
                 if softmax.sum != 0.0 {
                     let shrink = (softmax.max - max).exp();
@@ -117,7 +123,7 @@ impl<'a> Worker<'a> {
 
     unsafe fn finish(&mut self, task: Task<'_>) {
         for (row, (query, head)) in task.rows() {
-            let (out, Softmax { max, sum }) = (self.out.row_mut(row), self.softmax[row]);
+            let (out, Softmax { max, sum, largest }) = (self.out.row_mut(row), self.softmax[row]);
             if sum == 0.0 {
                 out.fill(0.0)
             } else {
@@ -133,7 +139,17 @@ impl<'a> Worker<'a> {
                 if let Some(carried) = &self.carried {
                     store(carried, query, head, out);
                 }
+                if let Some(max_logits) = self.launch.max_logits {
+                    raise(AtomicU32::from_ptr(pointer::<u32>(max_logits).add(head)), largest);
+                }
             }
         }
     }
+}
+
+/// Adding 0 turns -0 into +0, or the order of threads could decide the sign.
+fn raise(bits: &AtomicU32, to: f32) {
+    let raised = |bits| (to > f32::from_bits(bits)).then_some((to + 0.0).to_bits());
+    // An error only says that it was high enough.
+    let _ = bits.fetch_update(Relaxed, Relaxed, raised);
 }

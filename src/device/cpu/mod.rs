@@ -79,6 +79,12 @@ impl Kernels for Cpu {
         Ok(())
     }
 
+    unsafe fn column_maxima(&self, _: Stream, table: Raw, maxima: u64) -> Result<()> {
+        // SAFETY: the caller keeps the kernels' contract.
+        unsafe { rowwise::column_maxima(table, maxima) };
+        Ok(())
+    }
+
     unsafe fn merge(&self, _: Stream, parts: [Partial; 2], merged: Partial) -> Result<()> {
         // SAFETY: the caller keeps the kernels' contract.
         unsafe { rowwise::merge(parts, merged) };

@@ -14,22 +14,22 @@ use crate::device::raw::Raw;
 /// Less work than this is not worth waking a thread for.
 const ELEMENTS_PER_TASK: usize = 1 << 16;
 /// Copies and fills cut longer heads, so that a flat tensor needs no large buffer and uses all threads.
-const LONGEST_PIECE: usize = 1 << 12;
+const LONGEST_SLICE: usize = 1 << 12;
 
-/// Calls `work(row, head, columns, buffers)` once for each piece of each head, with two buffers of
-/// the piece's length.
-fn for_each_piece(
+/// Calls `work(row, head, columns, buffers)` once for each slice of each head, with two buffers of
+/// the slice's length.
+fn for_each_slice(
     [rows, heads, dim]: [usize; 3],
     longest: usize,
     work: impl Fn(usize, usize, Range<usize>, [&mut [f32]; 2]) + Sync,
 ) {
     let length = dim.min(longest).max(1);
     let (per_head, per_task) = (dim.div_ceil(length), ELEMENTS_PER_TASK.div_ceil(length));
-    let pieces = rows * heads * per_head;
-    (0..pieces.div_ceil(per_task)).into_par_iter().for_each(|task| {
+    let slices = rows * heads * per_head;
+    (0..slices.div_ceil(per_task)).into_par_iter().for_each(|task| {
         let mut buffers = [vec![0.0; length], vec![0.0; length]];
-        for piece in task * per_task..pieces.min((task + 1) * per_task) {
-            let (head, start) = (piece / per_head, piece % per_head * length);
+        for slice in task * per_task..slices.min((task + 1) * per_task) {
+            let (head, start) = (slice / per_head, slice % per_head * length);
             let columns = start..dim.min(start + length);
             let buffers = buffers.each_mut().map(|buffer| &mut buffer[..columns.len()]);
             work(head / heads, head % heads, columns, buffers);
@@ -38,12 +38,7 @@ fn for_each_piece(
 }
 
 fn for_each_head(shape: [usize; 3], work: impl Fn(usize, usize, [&mut [f32]; 2]) + Sync) {
-    for_each_piece(shape, shape[2], |row, head, _, buffers| work(row, head, buffers));
-}
-
-fn slice_columns(tensor: Raw, columns: &Range<usize>) -> Raw {
-    let address = tensor.address + (columns.start * tensor.dtype.size()) as u64;
-    Raw { address, dim: columns.len(), ..tensor }
+    for_each_slice(shape, shape[2], |row, head, _, buffers| work(row, head, buffers));
 }
 
 /// The tensor's row that is the `selected`th of the selection, whose table must be valid.
@@ -62,8 +57,8 @@ pub(super) unsafe fn copy(copy: &RowCopy) {
     }
     let shape = [copy.rows, tensors[0].heads, tensors[0].dim];
     // SAFETY: the selections are valid and name no row twice, so each element has one writer.
-    for_each_piece(shape, LONGEST_PIECE, |selected, head, columns, [values, spare]| unsafe {
-        let [from, to] = &tensors.map(|tensor| slice_columns(tensor, &columns));
+    for_each_slice(shape, LONGEST_SLICE, |selected, head, columns, [values, spare]| unsafe {
+        let [from, to] = &tensors.map(|tensor| tensor.slice_dim(columns.clone()));
         let (source, target) = (row_of(&copy.from, selected), row_of(&copy.to, selected));
         if from.dtype == to.dtype && !copy.add {
             let source = pointer::<u8>(from.address_of(source, head));
@@ -85,14 +80,14 @@ pub(super) unsafe fn fill(to: Selection, mut rows: usize, value: f32) {
         tensor = Raw::dense(tensor.address, tensor.dtype, [1, 1, rows * tensor.heads * tensor.dim]);
         rows = 1;
     }
-    let values = vec![value; tensor.dim.min(LONGEST_PIECE)];
+    let values = vec![value; tensor.dim.min(LONGEST_SLICE)];
     // SAFETY: the selection is valid and names no row twice, so each element has one writer.
-    for_each_piece(
+    for_each_slice(
         [rows, tensor.heads, tensor.dim],
-        LONGEST_PIECE,
+        LONGEST_SLICE,
         |selected, head, columns, _| unsafe {
             store(
-                &slice_columns(tensor, &columns),
+                &tensor.slice_dim(columns.clone()),
                 row_of(&to, selected),
                 head,
                 &values[..columns.len()],
@@ -142,6 +137,17 @@ pub(super) unsafe fn sink_gradient(sinks: u64, lse: Raw, delta: Raw, d_sinks: u6
         }
         store(&d_sinks, 0, head, &[gradient as f32]);
     });
+}
+
+pub(super) unsafe fn column_maxima(table: Raw, maxima: u64) {
+    let (mut row, mut largest) = (vec![0.0; table.dim], vec![f32::NEG_INFINITY; table.dim]);
+    for index in 0..table.rows {
+        // SAFETY: the caller vouches for the table.
+        unsafe { load(&table, index, 0, &mut row) };
+        largest.iter_mut().zip(&row).for_each(|(largest, value)| *largest = largest.max(*value));
+    }
+    // SAFETY: and for one row of maxima.
+    unsafe { store(&Raw { address: maxima, rows: 1, ..table }, 0, 0, &largest) };
 }
 
 pub(super) unsafe fn merge(parts: [Partial; 2], merged: Partial) {

@@ -66,13 +66,12 @@ impl Attention {
             scoring: Scoring {
                 query_tokens: tables.address() + query_tokens,
                 scale: problem.scale,
-                most_lag: MOST_LAG,
                 softcap: problem.softcap.unwrap_or(0.0),
                 scale_over_softcap: problem.softcap.map_or(0.0, |cap| problem.scale / cap),
                 ..Zeroable::zeroed()
             },
             tickets: counters.address() + places.tickets,
-            key_turns: counters.address() + places.key_turns,
+            piece_tickets: counters.address() + places.piece_tickets,
             ..Zeroable::zeroed()
         };
         Ok(Self {
@@ -109,7 +108,7 @@ impl Attention {
             key_sums: operands.scratch + scratch.key_sums,
             queries: operands.q.rows as i32,
             keys: operands.k.rows as i32,
-            block: operands.block as i32,
+            key_block: operands.block as i32,
             ..self.constants
         }
     }
@@ -197,16 +196,18 @@ impl Prepared for Attention {
         for (slice, first) in (0..v_dim).step_by(SLICE_COLUMNS as usize).enumerate() {
             let end = v_dim.min(first + SLICE_COLUMNS as usize);
             let remainder = launch.remainder.map(|bytes| bytes.slice_dim(first / 2..end / 2));
-            let params = AttentionParams {
+            let mut params = AttentionParams {
                 v: operands.v.slice_dim(first..end).into(),
                 out: launch.out.slice_dim(first..end).into(),
                 remainder: Tensor::if_present(remainder),
                 lse: launch.lse.into(),
                 sinks: launch.sinks.unwrap_or(0),
                 query_sums: operands.scratch + (slice * self.forward_scratch.slice_bytes) as u64,
+                max_logits: launch.max_logits.unwrap_or(0),
                 is_last_slice: (end == v_dim).into(),
                 ..self.params(operands, &self.forward_scratch)
             };
+            params.scoring.most_lag = if launch.max_logits.is_some() { 0.0 } else { MOST_LAG };
             // SAFETY: the caller's.
             unsafe { self.launch(stream, Role::Forward, list, operands, params)? };
         }

@@ -74,7 +74,7 @@ const UNUSED: Instance = Instance {
     key_slots: 0,
     value_slots: 0,
     d_out_slots: 0,
-    stage_slots: 0,
+    d_q_slots: 0,
     score_groups: 0,
     score_keys: 0,
     score_registers: 0,

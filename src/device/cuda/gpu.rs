@@ -218,6 +218,11 @@ impl Kernels for Gpu {
         unsafe { small::sink_gradient(self, stream, sinks, lse, delta, d_sinks) }
     }
 
+    unsafe fn column_maxima(&self, stream: Stream, table: Raw, maxima: u64) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { small::column_maxima(self, stream, table, maxima) }
+    }
+
     unsafe fn merge(&self, stream: Stream, parts: [Partial; 2], merged: Partial) -> Result<()> {
         // SAFETY: the caller's.
         unsafe { small::merge(self, stream, parts, merged) }

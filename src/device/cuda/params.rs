@@ -25,7 +25,7 @@ pub struct Instance {
     pub key_slots: ::std::os::raw::c_int,
     pub value_slots: ::std::os::raw::c_int,
     pub d_out_slots: ::std::os::raw::c_int,
-    pub stage_slots: ::std::os::raw::c_int,
+    pub d_q_slots: ::std::os::raw::c_int,
     pub score_groups: ::std::os::raw::c_int,
     pub score_keys: ::std::os::raw::c_int,
     pub score_registers: ::std::os::raw::c_int,
@@ -65,7 +65,7 @@ pub struct Segment {
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct SumsPlace {
     pub unit: ::std::os::raw::c_int,
-    pub last_block: ::std::os::raw::c_int,
+    pub last_key_block: ::std::os::raw::c_int,
 }
 #[repr(C)]
 #[repr(align(16))]
@@ -104,9 +104,9 @@ pub struct Visit {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
-pub struct Wave {
+pub struct Section {
     pub items: u32,
-    pub band: u32,
+    pub heads: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -117,7 +117,7 @@ pub struct Work {
     pub draws: u64,
     pub last_draw: u32,
     pub claims_in_draw: u32,
-    pub waves: [Wave; 2usize],
+    pub sections: [Section; 2usize],
     pub heads: u32,
     pub unused: u32,
 }
@@ -176,10 +176,10 @@ pub struct AttentionParams {
     pub query_sums: u64,
     pub tickets: u64,
     pub key_sums: u64,
-    pub key_turns: u64,
+    pub piece_tickets: u64,
     pub queries: ::std::os::raw::c_int,
     pub keys: ::std::os::raw::c_int,
-    pub block: ::std::os::raw::c_int,
+    pub key_block: ::std::os::raw::c_int,
     pub sums_deltas: u32,
     pub is_last_slice: u32,
     pub __bindgen_padding_1: [u8; 4usize],
@@ -286,6 +286,14 @@ pub struct DeltaParams {
     pub extent: Extent,
     pub gain: f32,
     pub inverse_gain: f32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct MaximaParams {
+    pub table: u64,
+    pub maxima: u64,
+    pub rows: u32,
+    pub columns: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

@@ -33,7 +33,7 @@ impl Scratch {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Counters {
     pub tickets: u64,
-    pub key_turns: u64,
+    pub piece_tickets: u64,
     pub bytes: usize,
 }
 
@@ -41,9 +41,10 @@ impl Counters {
     pub fn new(shape: &Shape, lists: &Lists) -> Self {
         // Polls of a ticket would otherwise share a cache line with the claims.
         let tickets = 128;
-        let key_turns = tickets + shape.packs() as usize * lists.units as usize * size_of::<i32>();
+        let piece_tickets =
+            tickets + shape.packs() as usize * lists.units as usize * size_of::<i32>();
         let warps = lists.cut_items * shape.kv_heads as usize * KEY_WARPS as usize;
-        let bytes = key_turns + warps * size_of::<i32>();
-        Self { tickets: tickets as u64, key_turns: key_turns as u64, bytes }
+        let bytes = piece_tickets + warps * size_of::<i32>();
+        Self { tickets: tickets as u64, piece_tickets: piece_tickets as u64, bytes }
     }
 }

@@ -7,8 +7,8 @@ use bytemuck::Zeroable;
 
 use super::gpu::{Gpu, VECTOR_BYTES};
 use super::params::{
-    self, CopyParams, DeltaParams, Extent, FillParams, MergeParams, Runs, SINK_GRADIENT_THREADS,
-    SMALL_KERNEL_THREADS, SinkParams, TILE_ROWS, Tensor,
+    self, CopyParams, DeltaParams, Extent, FillParams, MaximaParams, MergeParams, Runs,
+    SINK_GRADIENT_THREADS, SMALL_KERNEL_THREADS, SinkParams, TILE_ROWS, Tensor,
 };
 use crate::Result;
 use crate::device::kernels::{DeltaSource, Partial, RowCopy, Selection};
@@ -22,11 +22,12 @@ pub(super) enum SmallKernel {
     Merge,
     Deltas,
     SinkGradient,
+    ColumnMaxima,
 }
 
 impl SmallKernel {
-    pub const ALL: [Self; 5] =
-        [Self::Copy, Self::Fill, Self::Merge, Self::Deltas, Self::SinkGradient];
+    pub const ALL: [Self; 6] =
+        [Self::Copy, Self::Fill, Self::Merge, Self::Deltas, Self::SinkGradient, Self::ColumnMaxima];
 
     /// The name, and a block's threads and shared memory.
     pub fn description(self) -> (&'static str, usize, usize) {
@@ -36,6 +37,7 @@ impl SmallKernel {
             Self::Fill => usual("fill_rows"),
             Self::Merge => usual("merge_rows"),
             Self::Deltas => usual("deltas"),
+            Self::ColumnMaxima => usual("column_maxima"),
             Self::SinkGradient => {
                 let threads = SINK_GRADIENT_THREADS as usize;
                 ("sink_gradient", threads, threads / 32 * size_of::<f32>())
@@ -148,4 +150,17 @@ pub(super) unsafe fn sink_gradient(
     let params = SinkParams { lse: lse.into(), delta: delta.into(), sinks, d_sinks, rows };
     // SAFETY: the caller's, and this is the kernel's struct.
     unsafe { gpu.launch_small(stream, SmallKernel::SinkGradient, lse.heads, &params) }
+}
+
+pub(super) unsafe fn column_maxima(
+    gpu: &Gpu,
+    stream: Stream,
+    table: Raw,
+    maxima: u64,
+) -> Result<()> {
+    let (rows, columns) = (table.rows as u32, table.dim as u32);
+    let params = MaximaParams { table: table.address, maxima, rows, columns };
+    let blocks = columns.div_ceil(SMALL_KERNEL_THREADS) as usize;
+    // SAFETY: the caller's, and this is the kernel's struct.
+    unsafe { gpu.launch_small(stream, SmallKernel::ColumnMaxima, blocks, &params) }
 }

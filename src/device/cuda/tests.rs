@@ -86,7 +86,14 @@ fn run(device: &Device, dim: usize, softcap: Option<f32>, blocks: &[KeyBlock]) -
                 match pass {
                     Pass::Forward => prepared.forward(
                         stream,
-                        &Forward { operands, sinks: None, out, remainder: None, lse },
+                        &Forward {
+                            operands,
+                            sinks: None,
+                            out,
+                            remainder: None,
+                            lse,
+                            max_logits: None,
+                        },
                     ),
                     Pass::Backward => prepared.backward(stream, &backward),
                 }

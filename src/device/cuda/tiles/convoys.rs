@@ -1,7 +1,8 @@
 //! Cuts items of keys into pieces, and puts those in the order of claims.
 //!
-//! A *convoy* is the pieces that walk one band of a sample's query tiles. All walk it downwards,
-//! one just behind the other, so that none waits long for its turn and what they share stays in L2.
+//! A long sample's query tiles are cut into *tiers*, and an item has one piece in each. A *convoy*
+//! is the pieces of one tier. All go through it downwards, one just behind the other,
+//! so that none waits long for its turn and what they share stays in L2.
 //! Long samples go first. The list ends in a *tail* of short pieces, which evens out the load.
 
 use std::cmp::Reverse;
@@ -11,7 +12,7 @@ use std::ops::Range;
 use super::segments::Item;
 use super::shape::Shape;
 use super::turns::Visit;
-use crate::device::cuda::params::{TILE_ROWS, Wave};
+use crate::device::cuda::params::{Section, TILE_ROWS};
 
 /// A piece has at most these fractions of a multiprocessor's steps: before the tail, and in it.
 const FRACTIONS: [u64; 2] = [3, 24];
@@ -57,7 +58,7 @@ pub(super) struct Convoys {
     pub cut_items: usize,
     pieces: Vec<Piece>,
     /// Indices of pieces: before the tail, and in it.
-    waves: [Vec<Range<usize>>; 2],
+    sections: [Vec<Range<usize>>; 2],
 }
 
 impl Convoys {
@@ -73,7 +74,7 @@ impl Convoys {
         // Enough to keep the others busy until the last long piece ends.
         let tail = longest * 3 / 4 * shape.multiprocessors / u64::from(shape.packs());
         let pieces = Vec::with_capacity(items.len());
-        let mut convoys = Self { visits, cut_items: 0, pieces, waves: Default::default() };
+        let mut convoys = Self { visits, cut_items: 0, pieces, sections: Default::default() };
         for sample in &samples {
             steps_left -= sample.steps;
             convoys.add(sample, limits, tail.saturating_sub(steps_left));
@@ -96,56 +97,56 @@ impl Convoys {
             return self.close_convoy(first, usize::from(fits[1]));
         }
 
-        // The first tile of each band, and then the end. The tail takes the highest.
+        // The first tile of each tier, and then the end. The tail takes the highest.
         let tail_tiles = (length * in_tail).div_ceil(sample.steps).next_multiple_of(limits[1]);
         let body_tiles =
             Some(length.saturating_sub(tail_tiles)).filter(|&tiles| tiles > limits[1]).unwrap_or(0);
-        let body_bands = if fits[0] { body_tiles.min(1) } else { body_tiles.div_ceil(limits[0]) };
-        let tail_bands = (length - body_tiles).div_ceil(limits[1]);
-        let body = (0..body_bands).map(|band| body_tiles * band / body_bands);
+        let body_tiers = if fits[0] { body_tiles.min(1) } else { body_tiles.div_ceil(limits[0]) };
+        let tail_tiers = (length - body_tiles).div_ceil(limits[1]);
+        let body = (0..body_tiers).map(|tier| body_tiles * tier / body_tiers);
         let tail =
-            (0..tail_bands).map(|band| body_tiles + (length - body_tiles) * band / tail_bands);
+            (0..tail_tiers).map(|tier| body_tiles + (length - body_tiles) * tier / tail_tiers);
         let bounds = Vec::from_iter(
             body.chain(tail).chain([length]).map(|tile| sample.tiles.start + tile as u32),
         );
 
-        let mut bands = vec![Vec::new(); bounds.len() - 1];
-        sample.items.iter().for_each(|item| self.cut(item, &bounds, &mut bands));
-        for (band, pieces) in bands.into_iter().enumerate() {
+        let mut tiers = vec![Vec::new(); bounds.len() - 1];
+        sample.items.iter().for_each(|item| self.cut(item, &bounds, &mut tiers));
+        for (tier, pieces) in tiers.into_iter().enumerate() {
             let first = self.pieces.len();
             self.pieces.extend(pieces);
-            self.close_convoy(first, usize::from(band as u64 >= body_bands));
+            self.close_convoy(first, usize::from(tier as u64 >= body_tiers));
         }
     }
 
-    /// Adds a piece of `item` to each band that it meets.
-    fn cut(&mut self, item: &Item, bounds: &[u32], bands: &mut [Vec<Piece>]) {
+    /// Adds a piece of `item` to each tier that it meets.
+    fn cut(&mut self, item: &Item, bounds: &[u32], tiers: &mut [Vec<Piece>]) {
         let mut clipped = Vec::new();
         for visit in &self.visits[item.segments.clone()] {
             let Range { start, end } = visit.tiles;
             let first = bounds.partition_point(|&bound| bound <= start) - 1;
-            let met = (first..).take_while(|&band| bounds[band] < end);
-            clipped.extend(met.map(|band| {
-                (band, visit.part(start.max(bounds[band])..end.min(bounds[band + 1])))
+            let met = (first..).take_while(|&tier| bounds[tier] < end);
+            clipped.extend(met.map(|tier| {
+                (tier, visit.part(start.max(bounds[tier])..end.min(bounds[tier + 1])))
             }));
         }
-        clipped.sort_by_key(|&(band, _)| band);
-        let by_band = clipped.chunk_by(|left, right| left.0 == right.0);
-        let (pieces, sum) = (by_band.clone().count() as u32, self.cut_items as u32);
+        clipped.sort_by_key(|&(tier, _)| tier);
+        let by_tier = clipped.chunk_by(|left, right| left.0 == right.0);
+        let (pieces, sum) = (by_tier.clone().count() as u32, self.cut_items as u32);
         self.cut_items += usize::from(pieces > 1);
-        for of_band in by_band {
-            let visits = self.visits.len()..self.visits.len() + of_band.len();
-            self.visits.extend(of_band.iter().map(|(_, visit)| visit.clone()));
-            bands[of_band[0].0].push(Piece { rows: item.rows.clone(), visits, pieces, sum });
+        for of_tier in by_tier {
+            let visits = self.visits.len()..self.visits.len() + of_tier.len();
+            self.visits.extend(of_tier.iter().map(|(_, visit)| visit.clone()));
+            tiers[of_tier[0].0].push(Piece { rows: item.rows.clone(), visits, pieces, sum });
         }
     }
 
     /// Makes a convoy of the pieces from `first` on.
-    fn close_convoy(&mut self, first: usize, wave: usize) {
+    fn close_convoy(&mut self, first: usize, section: usize) {
         keep_in_step(&mut self.pieces[first..], &mut self.visits);
         let end = self.pieces.len();
         let parts = (first..end).step_by(LONGEST_CONVOY);
-        self.waves[wave].extend(parts.map(|start| start..end.min(start + LONGEST_CONVOY)));
+        self.sections[section].extend(parts.map(|start| start..end.min(start + LONGEST_CONVOY)));
     }
 
     /// The pieces in the order of claims.
@@ -153,7 +154,7 @@ impl Convoys {
     /// A piece that is claimed right after the one before it has to wait for its turn, and one that
     /// is claimed long after finds nothing in L2. So just enough convoys are claimed side by side:
     /// those of several heads, and if these are too few, neighbours in the list.
-    pub fn order(&self, shape: &Shape) -> (Vec<Piece>, [Wave; 2]) {
+    pub fn order(&self, shape: &Shape) -> (Vec<Piece>, [Section; 2]) {
         // Steps of the whole GPU from one piece's claim to the next one's. Below a step and a half
         // for each multiprocessor, any delay holds up all the pieces behind.
         let spacing = steps_in_cache(shape).max(3 * shape.multiprocessors / 2);
@@ -167,17 +168,17 @@ impl Convoys {
             ((spacing * pieces.len() as u64 + steps / 2) / steps).clamp(1, MOST_SIDE_BY_SIDE) as u32
         };
         let mut ordered = Vec::with_capacity(self.pieces.len());
-        let waves = self.waves.each_ref().map(|convoys| {
+        let sections = self.sections.each_ref().map(|convoys| {
             let (first, mut upcoming) = (
                 ordered.len(),
                 convoys.iter().map(|convoy| (convoy.clone(), side_by_side(convoy))).peekable(),
             );
             let fewest = upcoming.clone().map(|(_, count)| count).min().unwrap_or(1);
-            let band = shape.kv_heads.div_ceil((shape.kv_heads / fewest).max(1));
+            let heads = shape.kv_heads.div_ceil((shape.kv_heads / fewest).max(1));
             let mut open = VecDeque::new();
             loop {
                 while let Some((convoy, _)) = upcoming.next_if(|&(_, count)| {
-                    open.len() as u32 * band + band / 2 < count || open.is_empty()
+                    open.len() as u32 * heads + heads / 2 < count || open.is_empty()
                 }) {
                     open.push_back(convoy);
                 }
@@ -185,9 +186,9 @@ impl Convoys {
                 ordered.push(self.pieces[convoy.start].clone());
                 open.extend((convoy.len() > 1).then_some(convoy.start + 1..convoy.end));
             }
-            Wave { items: (ordered.len() - first) as u32, band }
+            Section { items: (ordered.len() - first) as u32, heads }
         });
-        (ordered, waves)
+        (ordered, sections)
     }
 }
 

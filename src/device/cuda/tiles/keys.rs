@@ -12,7 +12,7 @@ use super::shape::Shape;
 use super::turns::{self, Visit};
 use super::{List, Meetings, Tables, are_short};
 use crate::Result;
-use crate::device::cuda::params::{self, KeyItem, Span, Wave};
+use crate::device::cuda::params::{self, KeyItem, Section, Span};
 use crate::device::kernels::KeyBlock;
 use crate::limits;
 use crate::rows::Rows;
@@ -23,7 +23,7 @@ pub(super) struct KeyList {
     visits: Vec<Visit>,
     segments: Vec<Segment>,
     spans: Vec<Span>,
-    waves: [Wave; 2],
+    sections: [Section; 2],
     /// Known if the pass is fused.
     tiles_met: Option<u32>,
     is_of_short_items: bool,
@@ -56,7 +56,7 @@ impl KeyList {
             Visit::new(index, segment.run, samples.tiles_of(segment.run, &segment.columns))
         });
         let convoys = Convoys::new(&items, visits.collect(), shape);
-        let (mut pieces, waves) = convoys.order(shape);
+        let (mut pieces, sections) = convoys.order(shape);
         let claims = pieces.len() as u64 * u64::from(shape.kv_heads);
         limits::check(
             "pieces of a GPU's backward pass, times KV heads,",
@@ -87,7 +87,7 @@ impl KeyList {
             visits: in_order,
             segments,
             spans,
-            waves,
+            sections,
             tiles_met,
             is_of_short_items,
             cut_items,
@@ -151,7 +151,7 @@ impl KeyList {
             items: tables.append(items),
             segments: tables.append(visits),
             spans: tables.append(self.spans),
-            waves: self.waves,
+            sections: self.sections,
             is_of_short_items: self.is_of_short_items,
         }
     }

@@ -27,7 +27,7 @@ use queries::QueryList;
 use samples::Samples;
 pub(super) use shape::{Shape, Tiling};
 
-use super::params::{Span, Wave, Work};
+use super::params::{Section, Span, Work};
 use crate::Result;
 use crate::device::kernels::{KeyBlock, Problem, Run, Selection};
 use crate::device::raw::Raw;
@@ -85,14 +85,14 @@ pub(super) struct List {
     items: u64,
     segments: u64,
     spans: u64,
-    waves: [Wave; 2],
+    sections: [Section; 2],
     /// They have two steps or fewer on average, and none many.
     pub is_of_short_items: bool,
 }
 
 impl List {
     pub fn len(&self) -> usize {
-        self.waves.iter().map(|wave| wave.items as usize).sum()
+        self.sections.iter().map(|section| section.items as usize).sum()
     }
 
     /// What a kernel is told, but for its counter, given the address of the tables.
@@ -101,7 +101,7 @@ impl List {
             items: tables + self.items,
             segments: tables + self.segments,
             spans: tables + self.spans,
-            waves: self.waves,
+            sections: self.sections,
             heads,
             ..bytemuck::Zeroable::zeroed()
         }

@@ -8,7 +8,7 @@ use super::samples::Samples;
 use super::segments::{Draft, Grid, Item};
 use super::shape::Shape;
 use super::{List, Tables, are_short};
-use crate::device::cuda::params::{Instance, QueryItem, Wave};
+use crate::device::cuda::params::{Instance, QueryItem, Section};
 use crate::device::kernels::KeyBlock;
 use crate::rows::Rows;
 
@@ -17,7 +17,7 @@ const URGENT_FRACTION: u64 = 32;
 
 pub(super) struct QueryList {
     draft: Draft,
-    waves: [Wave; 2],
+    sections: [Section; 2],
     is_of_short_items: bool,
 }
 
@@ -49,7 +49,7 @@ impl QueryList {
             let segments = draft.segments[item.segments.clone()].iter();
             segments.map(|segment| segment.columns.len().div_ceil(keys as usize) as u64).sum()
         }));
-        Self { waves: order(&mut draft, shape, block.keys), draft, is_of_short_items }
+        Self { sections: order(&mut draft, shape, block.keys), draft, is_of_short_items }
     }
 
     pub fn encode(self, samples: &Samples, deltas_from_out: &Rows, tables: &mut Tables) -> List {
@@ -71,7 +71,7 @@ impl QueryList {
             segments: tables
                 .append(segments.iter().map(|segment| segment.encode(segment.columns.clone()))),
             spans: tables.append(spans),
-            waves: self.waves,
+            sections: self.sections,
             is_of_short_items: self.is_of_short_items,
         }
     }
@@ -79,7 +79,7 @@ impl QueryList {
 
 /// Items that could hold up the end go first, longest first. The rest go from the last row to the
 /// first, so that neighbours share their keys and the heads of a token are read together.
-fn order(draft: &mut Draft, shape: &Shape, keys: usize) -> [Wave; 2] {
+fn order(draft: &mut Draft, shape: &Shape, keys: usize) -> [Section; 2] {
     let Draft { items, segments, .. } = draft;
     let keys_of = |item: &Item| -> u64 {
         segments[item.segments.clone()].iter().map(|segment| segment.columns.len() as u64).sum()
@@ -91,16 +91,16 @@ fn order(draft: &mut Draft, shape: &Shape, keys: usize) -> [Wave; 2] {
     let mut urgent: Vec<_> = items.extract_if(.., |item| keys_of(item) > threshold).collect();
     urgent.sort_by_cached_key(|item| Reverse(keys_of(item)));
 
-    // A band has as many KV heads as fit the cache with the keys that are in use at one time.
-    let wave = |items: &[Item], keys_in_use: u64| {
+    // As many KV heads run together as fit the cache with the keys that are in use at one time.
+    let section = |items: &[Item], keys_in_use: u64| {
         let bytes = keys_in_use * 2 * (shape.dims[0] + shape.dims[1]) as u64;
         let kv_heads = (shape.cache_bytes / bytes.max(1)).clamp(1, shape.kv_heads.into());
-        Wave { items: items.len() as u32, band: kv_heads as u32 * shape.packing.parts as u32 }
+        Section { items: items.len() as u32, heads: kv_heads as u32 * shape.packing.parts as u32 }
     };
-    let waves = [
-        wave(&urgent, urgent.iter().map(keys_of).sum::<u64>().min(keys as u64)),
-        wave(items, items.iter().map(keys_of).max().unwrap_or(0)),
+    let sections = [
+        section(&urgent, urgent.iter().map(keys_of).sum::<u64>().min(keys as u64)),
+        section(items, items.iter().map(keys_of).max().unwrap_or(0)),
     ];
     items.splice(..0, urgent);
-    waves
+    sections
 }

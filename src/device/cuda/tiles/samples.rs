@@ -33,7 +33,7 @@ impl<'a> Samples<'a> {
         let mut sums = vec![SumsPlace::default(); runs.len()];
         for (index, block) in problem.blocks.iter().enumerate().skip(1) {
             for span in &block.visibility.by_query {
-                sums[run_at(runs, span.rows.start)].last_block = index as i32;
+                sums[run_at(runs, span.rows.start)].last_key_block = index as i32;
             }
         }
         Self { runs, packing, first_tiles, sums, units: 0 }
@@ -41,7 +41,7 @@ impl<'a> Samples<'a> {
 
     /// Gives sums to the samples that later blocks meet, and to those listed in `shared`.
     pub fn place_sums(&mut self, shared: impl Iterator<Item = usize>) {
-        let mut needs_sums = Vec::from_iter(self.sums.iter().map(|sums| sums.last_block > 0));
+        let mut needs_sums = Vec::from_iter(self.sums.iter().map(|sums| sums.last_key_block > 0));
         shared.for_each(|sample| needs_sums[sample] = true);
         let (heads, tokens) = (self.packing.heads as u32, self.packing.tokens as u32);
         for (sample, run) in self.runs.iter().enumerate().filter(|&(sample, _)| needs_sums[sample])
@@ -84,6 +84,6 @@ impl<'a> Samples<'a> {
     }
 
     pub fn is_met_by_later_blocks(&self, sample: usize) -> bool {
-        self.sums[sample].last_block > 0
+        self.sums[sample].last_key_block > 0
     }
 }
