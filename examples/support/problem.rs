@@ -67,7 +67,7 @@ impl Array {
         let round = |value| match dtype {
             DType::Bf16 => bf16::from_f32(value).to_f32(),
             DType::F16 => f16::from_f32(value).to_f32(),
-            DType::F32 => value,
+            _ => value,
         };
         let values = random.sample_iter(StandardNormal).take(shape.iter().product());
         Self { values: values.map(round).collect(), shape, dtype }

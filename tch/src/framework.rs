@@ -67,7 +67,6 @@ impl Framework for Libtorch {
             DType::Bf16 => Kind::BFloat16,
             DType::F16 => Kind::Half,
             DType::F32 => Kind::Float,
-            #[allow(unreachable_patterns)]
             _ => return Err(Error::Unsupported(format!("{dtype} with tch"))),
         };
         let shape = Vec::from_iter(shape.iter().map(|&extent| extent as i64));

@@ -21,7 +21,7 @@ use crate::support::ranks::{both_passes, compute, download, widened};
 use crate::workloads::Workloads;
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite, only Backend::is_gpu: callers_stream, cudarc_slices, graph_capture, graph_capture_of_slices, an_upload_outlives_its_device, elements_past_2_31);
+    tests!(suite, only Backend::is_gpu: callers_stream, cudarc_slices, cudarc_views, graph_capture, graph_capture_of_slices, an_upload_outlives_its_device, elements_past_2_31);
     let gpu = Device::cuda(0).ok().map(|gpu| gpu.name().to_lowercase());
     let has_two = gpu.is_some() && CudaContext::device_count().is_ok_and(|count| count > 1);
     // The simulator cannot capture a thread's default stream.
@@ -144,6 +144,32 @@ fn cudarc_slices(backend: Backend) -> Result<()> {
     drop(gpu.stream.alloc_zeros::<bf16>(2 * q.values.len())?);
     ensure!(gpu.stream.clone_dtoh(&out)?.iter().map(|value| value.to_f64()).eq(expected.out));
     ensure!(gpu.stream.clone_dtoh(&lse)?.into_iter().map(f64::from).eq(expected.lse));
+    Ok(())
+}
+
+/// q, k and v are parts of one slice, and out lands in the second half of another.
+fn cudarc_views(backend: Backend) -> Result<()> {
+    let (gpu, problem) = (Gpu::new(backend)?, Problem::causal(&[90, 41], Heads::new(2, 2, 64))?);
+    let (plan, Operands { q, k, v, .. }) = (gpu.prepare(&problem)?.0, &problem.operands);
+    let expected = compute(&gpu.attention, &plan, &problem.operands)?;
+    let (length, values) = (q.values.len(), [&*q.values, &k.values, &v.values].concat());
+    let all = upload(&gpu.stream, &Array { values, ..q.clone() })?;
+    let parts = [0, 1, 2].map(|part| all.slice(part * length..(part + 1) * length));
+    ensure!(View::from_cuda(&parts[0], [length + 1]).is_err(), "a view left its part");
+
+    let mut out = gpu.stream.alloc_zeros::<bf16>(2 * length)?;
+    let mut lse = gpu.stream.alloc_zeros::<f32>(expected.lse.len())?;
+    {
+        let mut second_half = out.slice_mut(length..);
+        let saved = Saved::without_remainder(
+            ViewMut::from_cuda(&mut second_half, q.shape)?,
+            ViewMut::from_cuda(&mut lse, [q.shape[1], q.shape[0]])?,
+        );
+        let [q, k, v] = parts.each_ref().map(|part| View::from_cuda(part, q.shape));
+        gpu.attention.forward_into(&plan, &Inputs::new(&q?, &k?, &v?), saved)?;
+    }
+    let found = gpu.stream.clone_dtoh(&out)?.into_iter().map(bf16::to_f64);
+    ensure!(found.eq(vec![0.0; length].into_iter().chain(expected.out)));
     Ok(())
 }
 
