@@ -130,7 +130,7 @@ impl Attention {
             Role::Forward | Role::BackwardQueries => kv_heads * params.packing.parts as usize,
             Role::BackwardFused => kv_heads,
         };
-        let Gpu { driver, family, properties, .. } = &self.gpu;
+        let Gpu { family, properties, .. } = &self.gpu;
         let free = properties.multiprocessors.saturating_sub(operands.spare_multiprocessors);
         let grid = family.grid(loaded.row, list.len() * heads, list.is_of_short_items, free.max(1));
         params.work = list.at(self.tables.address(), heads as u32);
@@ -149,7 +149,7 @@ impl Attention {
             params: &params,
         };
         // SAFETY: the caller's, and `list` was made for this row and these tensors.
-        unsafe { family.launch(&**driver, &call) }
+        unsafe { self.gpu.launch(&call) }
     }
 
     /// Writes what the backward kernels expect of block 0, and says whether they are to sum the

@@ -1,8 +1,7 @@
 //! What the launch code knows about a family of attention kernels: the rows of its table.
 
-use super::driver::{Driver, Family, Kernel};
+use super::driver::{Family, Kernel};
 use super::params::{AttentionParams, Instance, TILE_ROWS};
-use super::sm90;
 use crate::device::kernels::Problem;
 use crate::device::runtime::Stream;
 use crate::{DType, Error, Result};
@@ -177,7 +176,7 @@ impl Family {
     }
 
     /// The family whose source a row's kernels are compiled from.
-    fn source_of(self, row: &Row) -> Self {
+    pub(super) fn source_of(self, row: &Row) -> Self {
         if row.name == "BACKWARD_ROOMY" { Self::Sm80 } else { self }
     }
 
@@ -200,19 +199,6 @@ impl Family {
                 let blocks = claims.min(multiprocessors);
                 Grid { blocks, claims_in_draw, draws: claims / claims_in_draw + blocks }
             }
-        }
-    }
-
-    /// # Safety
-    /// `call.params` describes valid tensors, scratch and a work list made for `call.row`.
-    pub(super) unsafe fn launch(self, driver: &dyn Driver, call: &Call) -> Result<()> {
-        // SAFETY: this is the struct that the family's kernels take, and the caller vouches for it.
-        let launch = |parameter| unsafe {
-            driver.launch(call.stream, call.kernel, call.blocks, call.row.threads(), parameter)
-        };
-        match self.source_of(call.row) {
-            Self::Sm80 => launch(bytemuck::bytes_of(call.params)),
-            Self::Sm90 => launch(bytemuck::bytes_of(&sm90::with_maps(driver, call)?)),
         }
     }
 }

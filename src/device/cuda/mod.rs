@@ -6,12 +6,14 @@ pub(crate) mod driver;
 pub(crate) mod emulated;
 mod family;
 mod gpu;
+mod kernels;
 #[allow(clippy::undocumented_unsafe_blocks, reason = "bindgen writes this file")]
 mod params;
 pub(crate) mod real;
 mod scratch;
 mod sm90;
 mod small;
+mod tensors;
 #[cfg(all(test, feature = "emulator"))]
 mod tests;
 mod tiles;

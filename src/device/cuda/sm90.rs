@@ -4,8 +4,8 @@ use bytemuck::Zeroable;
 
 use super::driver::{Driver, TensorMapSpec};
 use super::family::{Call, Role};
-use super::gpu::STRIDE_BYTES_LIMIT;
 use super::params::{MAP_ROWS, Sm90Params, Tensor, TensorMap};
+use super::tensors::STRIDE_BYTES_LIMIT;
 use crate::Result;
 
 /// The columns of one copy, which fill the widest swizzle.

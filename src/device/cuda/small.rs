@@ -5,46 +5,16 @@
 
 use bytemuck::Zeroable;
 
-use super::gpu::{Gpu, VECTOR_BYTES};
+use super::gpu::{Gpu, SmallKernel};
 use super::params::{
     self, CopyParams, DeltaParams, Extent, FillParams, MaximaParams, MergeParams, Runs,
-    SINK_GRADIENT_THREADS, SMALL_KERNEL_THREADS, SinkParams, TILE_ROWS, Tensor,
+    SMALL_KERNEL_THREADS, SinkParams, TILE_ROWS, Tensor,
 };
+use super::tensors::VECTOR_BYTES;
 use crate::Result;
 use crate::device::kernels::{DeltaSource, Partial, RowCopy, Selection};
 use crate::device::raw::Raw;
 use crate::device::runtime::Stream;
-
-#[derive(Clone, Copy)]
-pub(super) enum SmallKernel {
-    Copy,
-    Fill,
-    Merge,
-    Deltas,
-    SinkGradient,
-    ColumnMaxima,
-}
-
-impl SmallKernel {
-    pub const ALL: [Self; 6] =
-        [Self::Copy, Self::Fill, Self::Merge, Self::Deltas, Self::SinkGradient, Self::ColumnMaxima];
-
-    /// The name, and a block's threads and shared memory.
-    pub fn description(self) -> (&'static str, usize, usize) {
-        let usual = |name| (name, SMALL_KERNEL_THREADS as usize, 0);
-        match self {
-            Self::Copy => usual("copy_rows"),
-            Self::Fill => usual("fill_rows"),
-            Self::Merge => usual("merge_rows"),
-            Self::Deltas => usual("deltas"),
-            Self::ColumnMaxima => usual("column_maxima"),
-            Self::SinkGradient => {
-                let threads = SINK_GRADIENT_THREADS as usize;
-                ("sink_gradient", threads, threads / 32 * size_of::<f32>())
-            }
-        }
-    }
-}
 
 /// `rows` rows of the heads of `tensors`, which agree in heads and dim.
 fn extent(rows: usize, tensors: &[Raw]) -> Extent {

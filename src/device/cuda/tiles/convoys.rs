@@ -1,8 +1,9 @@
 //! Cuts items of keys into pieces, and puts those in the order of claims.
 //!
 //! A long sample's query tiles are cut into *tiers*, and an item has one piece in each. A *convoy*
-//! is the pieces of one tier. All go through it downwards, one just behind the other,
-//! so that none waits long for its turn and what they share stays in L2.
+//! is the pieces of one tier. All go through it downwards, one just behind the other, so that none
+//! waits long for its turn and what they share stays in L2.
+//!
 //! Long samples go first. The list ends in a *tail* of short pieces, which evens out the load.
 
 use std::cmp::Reverse;
@@ -16,14 +17,15 @@ use crate::device::cuda::params::{Section, TILE_ROWS};
 
 /// A piece has at most these fractions of a multiprocessor's steps: before the tail, and in it.
 const FRACTIONS: [u64; 2] = [3, 24];
-/// In steps: half of a multiprocessor's, within these bounds. Passing sums from piece to piece
-/// costs about three.
+/// Pieces are not cut shorter than half of a multiprocessor's steps, kept within these bounds.
+/// Passing dK and dV from piece to piece takes about as long as three steps.
 const SHORTEST_PIECE: [u64; 2] = [12, 32];
-/// On average. It keeps the tables linear in the keys.
+/// A bound on the average over all items, which keeps the tables linear in the keys.
 const MOST_PIECES_OF_ITEM: u64 = 16;
 /// Keeps the number of claims within 32 bits.
 const MOST_PIECES: u64 = 1 << 19;
-/// Only convoys too short to be bound by their turns would ask for more.
+/// The most convoys that are claimed side by side. Only very short ones would ask for more, and
+/// their pieces hardly wait for each other.
 const MOST_SIDE_BY_SIDE: u64 = 64;
 /// Longer convoys are claimed in parts, so that one long window has enough to interleave.
 const LONGEST_CONVOY: usize = 64;
@@ -38,7 +40,7 @@ pub(super) struct Piece {
     pub sum: u32,
 }
 
-/// For one pack.
+/// The steps that these visits take for one pack of heads.
 pub(super) fn steps_of(visits: &[Visit]) -> u64 {
     visits.iter().map(|visit| visit.tiles.len() as u64).sum()
 }
@@ -227,7 +229,8 @@ fn piece_limits(shape: &Shape, steps: u64, items: usize) -> [u64; 2] {
 }
 
 /// Under a window each piece begins higher than the one before, and would reach their common tiles
-/// long after it. So each begins where a shared clock stands, and wraps around.
+/// long after it. So each begins at the tile that the others have reached by then, goes down to its
+/// lowest, and does its highest tiles last.
 fn keep_in_step(pieces: &mut [Piece], visits: &mut Vec<Visit>) {
     if pieces.iter().any(|piece| piece.visits.len() > 1) {
         return;

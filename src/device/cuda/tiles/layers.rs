@@ -13,10 +13,10 @@ use crate::plan::span::Span;
 /// How many of the latest layers a span may join. It bounds the time for each span.
 const LAYERS_TRIED: usize = 8;
 
-/// Keeps its memory from one item to the next.
+/// One value serves all items, so that its lists are allocated once.
 #[derive(Default)]
 pub(super) struct Layers {
-    /// Those of the item, from right to left.
+    /// The item's spans, from right to left.
     spans: Vec<Span>,
     /// Each span with its layer, by layer and then by row.
     dealt: Vec<(usize, Span)>,
@@ -55,7 +55,7 @@ impl Layers {
             };
             let tried = earliest.max(count.saturating_sub(LAYERS_TRIED))..count;
             let near = tried.filter(|&layer| self.thresholds[layer] <= columns.end);
-            // The one that it would lengthen least.
+            // The span joins the layer that it would lengthen least.
             let layer = near.min_by_key(|&layer| self.thresholds[layer]).unwrap_or(count);
 
             let run = &grid.column_runs[run_at(grid.column_runs, columns.start)];

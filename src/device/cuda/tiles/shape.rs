@@ -16,7 +16,7 @@ pub(in crate::device::cuda) struct Tiling {
     /// Absent if there is no split backward pass.
     pub backward_queries: Option<Instance>,
     pub has_fused: bool,
-    /// Keys in an item of the dK/dV and fused kernels.
+    /// Keys in an item of the fused kernel.
     pub keys: u32,
     /// Whether the fused kernel can sum delta in a step that has all the keys of its queries.
     pub sums_deltas: bool,
@@ -31,7 +31,7 @@ impl Tiling {
             backward_queries: sizes(Role::BackwardQueries),
             has_fused: row(Role::BackwardFused).is_some(),
             keys: sizes(Role::BackwardFused).unwrap_or_default().keys as u32,
-            // As in cuda/sm90/backward_fused.cu.
+            // The condition of `sum_deltas` in cuda/sm90/backward_scores.cuh.
             sums_deltas: row(Role::BackwardFused)
                 .is_some_and(|row| row.sizes.score_keys == row.sizes.keys),
         }
@@ -43,7 +43,7 @@ pub(in crate::device::cuda) struct Shape {
     pub tiling: Tiling,
     pub packing: Packing,
     pub kv_heads: u32,
-    /// The instance's, of QK and V.
+    /// The head dims of QK and V that the kernels were compiled for.
     pub dims: [usize; 2],
     pub multiprocessors: u64,
     /// How much data that is read again may be in use at once. L2 has two halves that may each

@@ -8,7 +8,7 @@ pub(super) struct Stretches {
     /// A bit for each tile that begins a stretch, then one for each word of those that is not 0, and
     /// so on up to a single word.
     levels: Vec<Vec<u64>>,
-    /// Of the stretch that begins at each tile.
+    /// The ticket of the stretch that begins at each tile.
     tickets: Vec<i32>,
 }
 
