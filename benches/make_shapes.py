@@ -14,7 +14,7 @@ def shapes(generator: random.Random) -> list[Workload]:
     return [
         workload("group-4", usual, mixed),
         *(workload(f"group-{group}", (24, 24 // group, 128), mixed) for group in (1, 3, 6, 8)),
-        *(workload(f"dim-{dim}", (24, 6, dim), mixed) for dim in (64, 80, 96, 256)),
+        *(workload(f"dim-{dim}", (24, 6, dim), mixed) for dim in (64, 80, 96, 256, 512)),
         workload("f16", usual, mixed, f16=True),
         workload("softcap", usual, mixed, softcap=50.0),
         workload("dropout", usual, mixed, dropout=0.1),

@@ -42,9 +42,16 @@ struct Softmax {
   float shrink[2];                           // What the last step did to earlier weights.
   float factor[2], subtrahend[2];            // A weight is 2^(score × factor - subtrahend).
 
-  // Moves the offset for these scores, which have yet to be multiplied by `scale`.
+  // Prepares to weigh these scores, which have yet to be multiplied by `scale`.
   template <int N>
   DEVICE void look_at(float (&scores)[N], float scale, float most_lag) {
+    move_offset(scores, scale, most_lag);
+    round_if_extreme(scores, scale);
+  }
+
+  // The first part of that, which has no branch.
+  template <int N>
+  DEVICE void move_offset(const float (&scores)[N], float scale, float most_lag) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // Four short chains, since each comparison waits for the one before it.
@@ -64,6 +71,10 @@ struct Softmax {
       mass[half] *= shrink[half];
       factor[half] = scale * LOG2_E;
     }
+  }
+
+  template <int N>
+  DEVICE void round_if_extreme(float (&scores)[N], float scale) {
     // The vote only spares the work. Each row decides alone, as spare rows hold stale data.
     if (__any_sync(ALL_LANES, is_extreme(subtrahend[0]) || is_extreme(subtrahend[1]))) {
 #pragma unroll

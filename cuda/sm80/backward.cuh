@@ -113,7 +113,7 @@ struct WarpBackward {
           if (hands_on && count > 0) destinations().close(params, count - 1);
         }
         next = step.next(params, claim);
-        if (awaits) destinations().template open<QK_DIM>(params, step, count);
+        if (!OVERLAPS && awaits) destinations().template open<QK_DIM>(params, step, count);
 
 #pragma unroll 1
         for (int column = share() * COLUMNS; column < ROWS; column += SHARERS * COLUMNS) {
@@ -141,9 +141,13 @@ struct WarpBackward {
             post();
           }
         }
-        if (OVERLAPS && hands_on && count > 0) destinations().close(params, count - 1);
-        if (OVERLAPS && next.visit >= 0) next_slot.start_load(params, next);
-        if (OVERLAPS) Posted::arrive();
+        if constexpr (OVERLAPS) {
+          // The later a block asks for its ticket, the closer it can follow the previous one.
+          if (hands_on && count > 0) destinations().close(params, count - 1);
+          if (awaits) destinations().template open<QK_DIM>(params, step, count);
+          if (next.visit >= 0) next_slot.start_load(params, next);
+          Posted::arrive();
+        }
 
         if constexpr (SHARERS > 1) {
           bar_sync(FIRST_SHARERS + warp() / SHARERS, 32 * SHARERS);  // Their P and dS are whole.

@@ -52,15 +52,30 @@ struct Kernel {
         if (first_key + KEYS < segment.end)
           owned.load_keys(k, params.k, first_key + KEYS, segment.end);
         if (!meets) continue;
+
+        // Each part runs for both tiles before the next, so that their latencies overlap.
+        const auto scores_of = [&](int tile) {
+          return Scores{params, owned.tile(tile), first_key, row_of(0)};
+        };
+        float scale;
 #pragma unroll
-        for (int fragment = 0; fragment < TILES; ++fragment) {
-          const Scores tile = {params, owned.tile(fragment), first_key, row_of(0)};
-          const float scale = tile.adjust(scores[fragment]);
-          view.hide(scores[fragment], fragment);
-          softmax[fragment].look_at(scores[fragment], scale, params.scoring.most_lag);
-          softmax[fragment].weigh(scores[fragment]);
-          tile.drop_weights(scores[fragment]);
-          softmax[fragment].rescale(out[fragment]);
+        for (int i = 0; i < TILES; ++i) scale = scores_of(i).adjust(scores[i]);
+        if (view.hides_any()) {
+#pragma unroll
+          for (int i = 0; i < TILES; ++i) view.hide(scores[i], i);
+        }
+#pragma unroll
+        for (int i = 0; i < TILES; ++i)
+          softmax[i].move_offset(scores[i], scale, params.scoring.most_lag);
+#pragma unroll
+        for (int i = 0; i < TILES; ++i) {
+          softmax[i].round_if_extreme(scores[i], scale);
+          softmax[i].rescale(out[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < TILES; ++i) {
+          softmax[i].weigh(scores[i]);
+          scores_of(i).drop_weights(scores[i]);
         }
         add_weighted<Element>(out, scores, v);
       }

@@ -541,3 +541,34 @@ fn the_largest_problem_has_small_tables_and_32_bit_claims() {
         assert!(list.len() * (heads as usize) < 1 << 31);
     }
 }
+
+/// The worked example of `docs/kernels.md`.
+#[test]
+fn a_short_pack_has_the_items_that_the_manual_shows() {
+    let documents = Documents::from_lengths(&[150, 10]).unwrap();
+    let (shape, lists) = planned(Family::Sm90, H100, &documents, &Config::new(4, 1, 128).causal());
+    let list = lists.blocks[0].forward;
+    let forward =
+        lists.read::<QueryItem>(list.items, 0..list.len() as i32).into_iter().map(|item| {
+            let keys = lists.read::<Segment>(list.segments, item.first_segment..item.end_segment);
+            (
+                item.first_row..item.end_row,
+                Vec::from_iter(keys.iter().map(|keys| keys.start..keys.end)),
+            )
+        });
+    let backward = lists.key_items().into_iter().flat_map(|(item, visits)| {
+        visits.into_iter().map(move |Visit { segment, after, ticket, .. }| {
+            (item.first_row..item.end_row, segment.start..segment.end, after, ticket)
+        })
+    });
+    let manual = include_str!("../../../../docs/kernels.md");
+    let rows = forward
+        .map(|(queries, keys)| {
+            format!("| Forward | Queries {queries:?} | Keys {:?} | | |", keys[0])
+        })
+        .chain(backward.map(|(keys, queries, after, ticket)| {
+            format!("| Backward | Keys {keys:?} | Queries {queries:?} | {after} | {ticket} |")
+        }));
+    let table = Vec::from_iter(rows).join("\n");
+    assert!(shape.packing.tokens == 16 && manual.contains(&format!("|\n{table}\n\n")), "{table}");
+}
