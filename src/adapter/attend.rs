@@ -97,8 +97,8 @@ impl<F: Framework> Tape<'_, F> {
         sinks.map(|sinks| F::describe("sinks", sinks)).transpose()?;
         let sinks = sinks.map(F::to_f32).transpose()?;
         let inputs = Vec::from_iter(qkv.into_iter().chain(&sinks));
-        let layer = Layer { attention: self.attention.clone(), plan: plan.clone(), seed };
-        let call = Call::<F>::new(&layer, &inputs)?;
+        let context = Context { attention: self.attention.clone(), plan: plan.clone(), seed };
+        let call = Call::<F>::new(&context, &inputs)?;
         let origin = call.with_inputs(|inputs| Ok(inputs.origin(plan)))?;
         let Results { outputs, remainder, max_logit } = forward(&call)?;
 
@@ -111,7 +111,7 @@ impl<F: Framework> Tape<'_, F> {
                 [remainder, out, lse] => Saved::new(out, lse, remainder),
                 _ => Saved::without_remainder(&results[0], &results[1]),
             };
-            Call::<F>::new(&layer, &Vec::from_iter(inputs))?.backward(saved, upstream)
+            Call::<F>::new(&context, &Vec::from_iter(inputs))?.backward(saved, upstream)
         });
         let [out, lse] = self.record(Op { kept, keeps_outputs: true, ..op })?;
         Ok(Saved { out, lse, remainder, max_logit, origin: Some(origin) })
@@ -132,7 +132,7 @@ struct Results<F: Framework> {
 }
 
 /// What both passes of one call need besides tensors.
-struct Layer {
+struct Context {
     attention: Attention,
     plan: Plan,
     seed: Option<u64>,
@@ -140,7 +140,7 @@ struct Layer {
 
 /// A layer with its inputs.
 struct Call<'a, F: Framework> {
-    layer: &'a Layer,
+    context: &'a Context,
     qkv: [Operand<F>; 3],
     sinks: Option<Operand<F>>,
     /// Of q, k, v and any sinks.
@@ -149,14 +149,14 @@ struct Call<'a, F: Framework> {
 
 impl<'a, F: Framework> Call<'a, F> {
     /// `inputs` are q, k, v and any sinks.
-    fn new(layer: &'a Layer, inputs: &[&F::Tensor]) -> Fallible<Self, F> {
+    fn new(context: &'a Context, inputs: &[&F::Tensor]) -> Fallible<Self, F> {
         let names = ["q", "k", "v", "sinks"];
         let forms = names.iter().zip(inputs).map(|(name, input)| Form::<F>::of(name, input));
         let forms = forms.collect::<Result<Vec<_>>>()?;
         let operand = |index: usize| {
             let (name, shape, of_q) = (names[index], &forms[index].shape, &forms[0].shape);
             let operand =
-                Operand::<F>::strided(name, inputs[index], layer.attention.group().device())?;
+                Operand::<F>::strided(name, inputs[index], context.attention.group().device())?;
             if shape[..shape.len() - 3] != of_q[..of_q.len() - 3] {
                 let expected = format!("the batch axis of q's {of_q:?}");
                 Err(Error::tensor(name, format!("shape {shape:?}"), expected))?;
@@ -166,7 +166,7 @@ impl<'a, F: Framework> Call<'a, F> {
         let qkv = [operand(0)?, operand(1)?, operand(2)?];
         let sinks =
             inputs.get(3).map(|sinks| Operand::<F>::dense("sinks", sinks, [forms[3].len()]));
-        Ok(Self { layer, qkv, sinks: sinks.transpose()?, forms })
+        Ok(Self { context, qkv, sinks: sinks.transpose()?, forms })
     }
 
     fn with_inputs<T>(&self, pass: impl FnOnce(&crate::Inputs<'_>) -> Result<T>) -> Result<T> {
@@ -177,7 +177,7 @@ impl<'a, F: Framework> Call<'a, F> {
         if let Some(sinks) = &sinks {
             inputs = inputs.sinks(sinks);
         }
-        if let Some(seed) = self.layer.seed {
+        if let Some(seed) = self.context.seed {
             inputs = inputs.seed(seed);
         }
         pass(&inputs)
@@ -197,7 +197,7 @@ impl<'a, F: Framework> Call<'a, F> {
         let forms = self.result_forms();
         let [out, lse, remainder] = forms.each_ref().map(Form::allocate);
         let (mut out, mut lse, mut remainder) = (out?, lse?, remainder?);
-        let config = self.layer.plan.config();
+        let config = self.context.plan.config();
         let per_head = || forms[1].with(DType::F32, vec![config.heads]).allocate();
         let mut max_logit = config.max_logit.then(per_head).transpose()?;
         self.with_inputs(|inputs| {
@@ -208,7 +208,7 @@ impl<'a, F: Framework> Call<'a, F> {
             );
             saved.max_logit =
                 max_logit.as_mut().map(|logits| logits.view_mut([config.heads])).transpose()?;
-            self.layer.attention.forward_into(&self.layer.plan, inputs, saved)
+            self.context.attention.forward_into(&self.context.plan, inputs, saved)
         })?;
         let (remainder, max_logit) =
             (Some(remainder.into_tensor()), max_logit.map(Output::into_tensor));
@@ -226,10 +226,11 @@ impl<'a, F: Framework> Call<'a, F> {
         }
         let operands = saved.try_map(|tensor| Operand::<F>::statistic("a saved tensor", tensor))?;
         let views = operands.try_map(Operand::read)?;
-        self.with_inputs(|inputs| views.check_origin(inputs.origin(&self.layer.plan)))?;
+        self.with_inputs(|inputs| views.check_origin(inputs.origin(&self.context.plan)))?;
 
         // Each node of a graph has memory of its own.
-        let (device, [out, lse, _]) = (self.layer.attention.group().device(), self.result_forms());
+        let (device, [out, lse, _]) =
+            (self.context.attention.group().device(), self.result_forms());
         let outputs = [out.filled(device, &views.out)?, lse.filled(device, &views.lse)?];
         let Saved { remainder, max_logit, .. } = saved.try_map(F::detach)?;
         Ok(Results { outputs, remainder, max_logit })
@@ -240,8 +241,8 @@ impl<'a, F: Framework> Call<'a, F> {
         saved: Saved<&F::Tensor>,
         upstream: &[Option<F::Tensor>],
     ) -> Fallible<Vec<Option<F::Tensor>>, F> {
-        let (Layer { attention, plan, .. }, [out, _, remainder]) =
-            (self.layer, self.result_forms());
+        let (Context { attention, plan, .. }, [out, _, remainder]) =
+            (self.context, self.result_forms());
         let device = attention.group().device();
         let d_out = match &upstream[0] {
             Some(d_out) => Operand::<F>::strided("d_out", d_out, device)?,

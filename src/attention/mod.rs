@@ -1,11 +1,11 @@
 //! The safe calls: check everything, then run a plan.
 
 mod arguments;
+mod executor;
 mod passes;
 mod plan;
 #[cfg(test)]
 mod tests;
-mod walk;
 
 use arguments::{CheckedInputs, Checker, check_presence};
 pub use arguments::{Gradients, Inputs, Saved, Upstream};

@@ -1,12 +1,12 @@
-//! What the forward and the backward pass each add to the common walk.
+//! What the forward and the backward pass each add to the common executor.
 
 use super::arguments::CheckedInputs;
-use super::walk::{Launch, Site, Tensors, Walk};
+use super::executor::{Executor, Launch, Resources, Tensors};
 use super::{Gradients, Plan, Saved};
 use crate::device::kernels::{Backward, DeltaSource, Forward, Operands, Pass, RowCopy};
 use crate::device::raw::Raw;
 use crate::group::fingerprint;
-use crate::plan::part::Side;
+use crate::plan::sub_batch::Side;
 use crate::{DType, Result};
 
 /// # Safety
@@ -25,34 +25,34 @@ pub(super) unsafe fn forward(plan: &Plan, inputs: &CheckedInputs, saved: Saved<R
             group.device().kernels.fill(stream, logits.into(), logits.rows, f32::NEG_INFINITY)?
         };
     }
-    for leg in &plan.0.legs {
-        let site = Site::new(plan, leg, &workspace, dtype, pass);
-        let covered = |side, tensor| site.covered(side, tensor);
+    for sub_plan in &plan.0.sub_plans {
+        let resources = Resources::new(plan, sub_plan, &workspace, dtype, pass);
+        let covered = |side, tensor| resources.covered(side, tensor);
         let results =
             Tensors { by_query: [saved.out, saved.lse, remainder], by_key: [] }.map(covered);
         // SAFETY: the caller vouches for the tensors. The remainder's padding is never used.
-        unsafe { fill_padding(&site, results.iter().zip([0.0, f32::NEG_INFINITY]))? };
-        let walk = Walk {
-            site,
-            lanes: site.open_lanes(&workspace, tag)?,
+        unsafe { fill_padding(&resources, results.iter().zip([0.0, f32::NEG_INFINITY]))? };
+        let executor = Executor {
+            resources,
+            streams: resources.open_streams(&workspace, tag)?,
             inputs: Tensors { by_query: [inputs.q], by_key: [inputs.k, inputs.v] }.map(covered),
             results,
         };
         let launch = |launch: Launch<1, 3, 0>| {
-            let Some(kernels) = &leg.kernels else { return Ok(()) };
+            let Some(kernels) = &sub_plan.kernels else { return Ok(()) };
             let [out, lse, remainder] = launch.results.by_query;
             let remainder = saved.remainder.and(Some(remainder));
             let [sinks, max_logits] = [inputs.sinks, saved.max_logit]
                 .map(|per_head| per_head.map(|all| all.address_of(launch.heads.query.start, 0)));
-            let operands = operands(plan, &site, inputs, &launch);
-            // SAFETY: the walk hands out tensors that are this round's to read and write.
+            let operands = operands(plan, &resources, inputs, &launch);
+            // SAFETY: the executor hands out tensors that are this round's to read and write.
             unsafe {
                 kernels
                     .forward(stream, &Forward { operands, sinks, out, remainder, lse, max_logits })
             }
         };
         // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
-        unsafe { walk.run(launch)? };
+        unsafe { executor.run(launch)? };
     }
     drop(workspace);
     // SAFETY: the caller vouches for the tensor, which the kernels have written in stream order.
@@ -72,17 +72,17 @@ pub(super) unsafe fn backward(
     let (device_kernels, stream) = (&group.device().kernels, group.device().runtime.stream());
     let workspace = group.workspace(plan.workspace_bytes(dtype, pass))?;
     let (tag, mut wrote_d_sinks) = (tag(plan, inputs, pass), false);
-    for leg in &plan.0.legs {
-        let site = Site::new(plan, leg, &workspace, dtype, pass);
-        let covered = |side, tensor| site.covered(side, tensor);
+    for sub_plan in &plan.0.sub_plans {
+        let resources = Resources::new(plan, sub_plan, &workspace, dtype, pass);
+        let covered = |side, tensor| resources.covered(side, tensor);
         let results =
             Tensors { by_query: [gradients.q], by_key: [gradients.k, gradients.v] }.map(covered);
         // SAFETY: the caller vouches for the tensors.
-        unsafe { fill_padding(&site, results.iter().map(|result| (result, 0.0)))? };
+        unsafe { fill_padding(&resources, results.iter().map(|result| (result, 0.0)))? };
 
-        let rows = leg.itinerary.real_end;
+        let rows = sub_plan.schedule.real_end;
         let real = |tensor| covered(Side::Query, tensor).slice_rows(0..rows);
-        let mut statistics = site.arena(site.buffers.statistics, 0);
+        let mut statistics = resources.arena(resources.buffers.statistics, 0);
         let delta = statistics.tensor(DType::F32, [inputs.q.heads, rows, 1]).transposed();
         let (lse, d_out) = (real(saved.lse), real(d_out));
         let source = DeltaSource {
@@ -92,27 +92,27 @@ pub(super) unsafe fn backward(
             d_lse: d_lse.map(real),
         };
         // Where rows move before they are used, delta moves in the place of the much larger out.
-        let regroups = leg.itinerary.extents.regroups;
+        let regroups = sub_plan.schedule.extents.regroups;
         if regroups && rows > 0 {
             // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
             unsafe { device_kernels.deltas(stream, source, d_out, delta)? };
         }
 
         let by_key = [inputs.k, inputs.v].map(|tensor| covered(Side::Key, tensor));
-        let walk = Walk {
-            site,
-            lanes: site.open_lanes(&workspace, tag)?,
+        let executor = Executor {
+            resources,
+            streams: resources.open_streams(&workspace, tag)?,
             inputs: Tensors { by_query: [real(inputs.q), d_out, lse, delta], by_key },
             results,
         };
         let launch = |launch: Launch<4, 1, 2>| {
             let ([_, d_out, lse, delta], [d_k, d_v]) =
                 (launch.inputs.by_query, launch.results.by_key);
-            let Some(kernels) = &leg.kernels else {
+            let Some(kernels) = &sub_plan.kernels else {
                 // A team without queries may still hold keys, and others add to their gradients.
                 let mut gradients = [d_k, d_v].into_iter().filter(|tensor| !tensor.is_empty());
                 return gradients.try_for_each(|tensor| {
-                    // SAFETY: the walk hands out tensors that are this round's to write.
+                    // SAFETY: the executor hands out tensors that are this round's to write.
                     unsafe { device_kernels.fill(stream, tensor.into(), tensor.rows, 0.0) }
                 });
             };
@@ -125,8 +125,8 @@ pub(super) unsafe fn backward(
             });
             let sinks = inputs.sinks.map(|sinks| sinks.address_of(launch.heads.query.start, 0));
             let (operands, [d_q]) =
-                (operands(plan, &site, inputs, &launch), launch.results.by_query);
-            // SAFETY: the walk hands out tensors that are this round's to read and write.
+                (operands(plan, &resources, inputs, &launch), launch.results.by_query);
+            // SAFETY: the executor hands out tensors that are this round's to read and write.
             unsafe {
                 kernels.backward(
                     stream,
@@ -135,7 +135,7 @@ pub(super) unsafe fn backward(
             }
         };
         // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
-        unsafe { walk.run(launch)? };
+        unsafe { executor.run(launch)? };
 
         if let Some((sinks, d_sinks)) = inputs.sinks.zip(gradients.sinks).filter(|_| rows > 0) {
             let share = if wrote_d_sinks {
@@ -145,7 +145,7 @@ pub(super) unsafe fn backward(
             };
             let add =
                 RowCopy { from: share.into(), to: d_sinks.into(), rows: share.rows, add: true };
-            // SAFETY: as above; the walk has written delta, and has ended in this stream's order.
+            // SAFETY: as above; the executor has written delta, and has ended in this stream's order.
             unsafe {
                 device_kernels.sink_gradient(stream, sinks.address, lse, delta, share.address)?;
                 if wrote_d_sinks {
@@ -165,16 +165,16 @@ pub(super) unsafe fn backward(
 /// Fills the padding of each result with its value.
 ///
 /// # Safety
-/// The results cover the site's rows, and are the caller's to write on its stream.
+/// The results cover the resources's rows, and are the caller's to write on its stream.
 unsafe fn fill_padding(
-    site: &Site<'_>,
+    resources: &Resources<'_>,
     results: impl Iterator<Item = ((Side, Raw), f32)>,
 ) -> Result<()> {
-    let device = site.group.device();
+    let device = resources.group.device();
     for ((side, result), value) in results {
-        let padding = site.itinerary.padding[side as usize];
+        let padding = resources.schedule.padding[side as usize];
         if padding.rows > 0 {
-            let to = padding.of(result, site.run_table);
+            let to = padding.of(result, resources.run_table);
             // SAFETY: these rows are part of the result.
             unsafe { device.kernels.fill(device.runtime.stream(), to, padding.rows, value)? };
         }
@@ -184,7 +184,7 @@ unsafe fn fill_padding(
 
 fn operands<const I: usize, const Q: usize, const K: usize>(
     plan: &Plan,
-    site: &Site<'_>,
+    resources: &Resources<'_>,
     inputs: &CheckedInputs,
     launch: &Launch<I, Q, K>,
 ) -> Operands {
@@ -199,7 +199,7 @@ fn operands<const I: usize, const Q: usize, const K: usize>(
             .map(|slopes| slopes.address() + (first_head * size_of::<f32>()) as u64),
         dropout: inputs.dropout,
         first_head,
-        scratch: site.scratch(),
+        scratch: resources.scratch(),
         spare_multiprocessors: launch.spare_multiprocessors,
     }
 }

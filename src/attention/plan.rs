@@ -6,7 +6,7 @@ use crate::device::kernels::{Pass, Prepared, Problem};
 use crate::device::runtime::Buffer;
 use crate::group::fingerprint;
 use crate::plan::buffers::{Buffers, remainder_dim};
-use crate::plan::itinerary::Itinerary;
+use crate::plan::rank_schedule::RankSchedule;
 use crate::tensor::select::{Pick, RunTable};
 use crate::{Batch, Config, DType, Error, Group, RankCost, Result, Schedule, Strategy};
 
@@ -24,22 +24,22 @@ pub(super) struct Planned {
     cost: RankCost,
     rows: [usize; 2],
     pub fingerprint: u64,
-    pub legs: Vec<Leg>,
+    pub sub_plans: Vec<SubPlan>,
     pub run_table: Buffer,
     pub alibi_slopes: Option<Buffer>,
 }
 
-/// This rank's share of one part of the batch.
-pub(super) struct Leg {
-    pub itinerary: Itinerary<Pick>,
+/// This rank's share of one sub-batch of the batch.
+pub(super) struct SubPlan {
+    pub schedule: RankSchedule<Pick>,
     /// Absent if the rank has no queries or no heads to compute.
     pub kernels: Option<Box<dyn Prepared>>,
 }
 
-impl Leg {
+impl SubPlan {
     /// The exchange buffers, and the size of the workspace that holds them and then the scratch.
     pub fn buffers(&self, config: &Config, dtype: DType, pass: Pass) -> (Buffers, usize) {
-        let buffers = Buffers::new(&self.itinerary.extents, config, dtype, pass);
+        let buffers = Buffers::new(&self.schedule.extents, config, dtype, pass);
         let scratch = self.kernels.as_ref().map_or(0, |kernels| kernels.scratch_bytes(pass));
         (buffers, buffers.bytes + scratch)
     }
@@ -55,29 +55,29 @@ impl Plan {
         let fingerprint = agree(group, &batch, config)?;
 
         let mut table = RunTable::default();
-        let itineraries = schedule.itineraries(group.rank(), |rows| table.pick(rows))?;
+        let schedules = schedule.of_rank(group.rank(), |rows| table.pick(rows))?;
         let (strategy, cost) = (schedule.strategy(), schedule.cost(group.rank())?);
         // Its bands are about as large as the device's tables, which come next.
         drop(schedule);
-        let legs = itineraries.into_iter().map(|(itinerary, work)| {
+        let sub_plans = schedules.into_iter().map(|(schedule, work)| {
             let problem = Problem {
-                queries: itinerary.held[0],
+                queries: schedule.held[0],
                 samples: work.samples,
                 tokens: work.tokens,
                 blocks: work.blocks,
-                kv_heads: itinerary.extents.chunk.kv,
-                group: itinerary.heads.group(),
+                kv_heads: schedule.extents.chunk.kv,
+                group: schedule.heads.group(),
                 qk_dim: config.qk_dim,
                 v_dim: config.v_dim,
                 scale: config.scale,
                 softcap: config.softcap,
                 window: config.mask.window(),
                 model_group: config.heads / config.kv_heads,
-                computes_delta: !itinerary.extents.regroups,
+                computes_delta: !schedule.extents.regroups,
             };
             let computes = problem.queries > 0 && problem.kv_heads > 0;
             let kernels = computes.then(|| device.kernels.prepare(problem)).transpose()?;
-            Ok(Leg { itinerary, kernels })
+            Ok(SubPlan { schedule, kernels })
         });
         let upload =
             |slopes: &Vec<f32>| Buffer::upload(&device.runtime, bytemuck::cast_slice(slopes));
@@ -89,7 +89,7 @@ impl Plan {
             rows: [batch.rows_per_rank(), batch.key_rows_per_rank()]
                 .map(|rows| rows * batch.shardings.len()),
             fingerprint,
-            legs: legs.collect::<Result<_>>()?,
+            sub_plans: sub_plans.collect::<Result<_>>()?,
             run_table: table.upload(&device.runtime)?,
             alibi_slopes: config.alibi_slopes.as_ref().map(upload).transpose()?,
         }));
@@ -110,7 +110,11 @@ impl Plan {
     /// The most KV heads that this rank takes at once. That is the config's stride or the automatic
     /// one, unless the rank has fewer heads, or exchanges nothing and so takes all that it has.
     pub fn heads_k_stride(&self) -> usize {
-        self.0.legs.iter().map(|leg| leg.itinerary.extents.chunk.kv).fold(0, usize::max)
+        self.0
+            .sub_plans
+            .iter()
+            .map(|sub_plan| sub_plan.schedule.extents.chunk.kv)
+            .fold(0, usize::max)
     }
 
     /// The number of rows in this rank's q.
@@ -140,8 +144,8 @@ impl Plan {
     }
 
     pub(super) fn workspace_bytes(&self, dtype: DType, pass: Pass) -> usize {
-        let legs = self.0.legs.iter();
-        legs.map(|leg| leg.buffers(self.config(), dtype, pass).1).max().unwrap_or(0)
+        let sub_plans = self.0.sub_plans.iter();
+        sub_plans.map(|sub_plan| sub_plan.buffers(self.config(), dtype, pass).1).max().unwrap_or(0)
     }
 }
 

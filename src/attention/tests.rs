@@ -68,7 +68,7 @@ impl Recorder {
         std::mem::take(&mut self.log.lock().operations)
     }
 
-    fn lanes_are_joined(&self) -> bool {
+    fn streams_are_joined(&self) -> bool {
         let [compute, transfer] = self.log.lock().clocks;
         compute[1] == transfer[1]
     }
@@ -121,8 +121,7 @@ impl Runtime for Recorder {
     }
     fn wait(&self, Stream(stream): Stream, Event(event): Event) -> Result<()> {
         let log = &mut *self.log.lock();
-        log.clocks[stream] =
-            [0, 1].map(|lane| log.clocks[stream][lane].max(log.events[event][lane]));
+        log.clocks[stream] = [0, 1].map(|of| log.clocks[stream][of].max(log.events[event][of]));
         Ok(())
     }
     unsafe fn destroy_event(&self, _: Event) {}
@@ -273,7 +272,7 @@ fn transfers_run_beside_kernels() {
             let (exchanges, hidden) = (exchanges.count(), hidden.count());
             assert!(hidden >= 6, "{strategy} {pass:?}");
             assert_eq!(exchanges - hidden, exposed, "{strategy} {pass:?}");
-            assert!(bench.recorder.lanes_are_joined());
+            assert!(bench.recorder.streams_are_joined());
         }
     }
 }
@@ -305,12 +304,12 @@ fn one_rank_makes_one_launch_for_each_pass() {
 }
 
 #[test]
-fn a_call_that_fails_midway_still_joins_its_lanes() {
+fn a_call_that_fails_midway_still_joins_its_streams() {
     let mut bench = Bench::new(4, Strategy::Ring);
     bench.recorder.log.lock().exchanges = Some(5);
     let failure = bench.run(Pass::Backward).unwrap_err();
     assert!(matches!(failure, Error::Communication(_)));
-    assert!(bench.recorder.lanes_are_joined());
+    assert!(bench.recorder.streams_are_joined());
     bench.recorder.take();
     assert_eq!(bench.run(Pass::Forward).unwrap_err(), failure);
     assert!(bench.recorder.take().is_empty());

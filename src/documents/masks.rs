@@ -106,7 +106,7 @@ impl Documents {
         if prefixes.iter().any(|&length| length > 0) {
             self = self.with_prefix_lm(&prefixes)?;
         }
-        let starts = self.queries.slots.clone();
+        let starts = self.queries.row_offsets.clone();
         let moved = |old: usize, rows: Range<usize>| {
             let start = starts[chosen.partition_point(|&other| other < old)] as usize;
             let old_start = source.query_rows_of(old).start as usize;

@@ -151,12 +151,12 @@ impl Documents {
 
     /// The number of documents.
     pub fn count(&self) -> usize {
-        self.queries.offsets.len() - 1
+        self.queries.token_offsets.len() - 1
     }
 
     /// The offsets, as they were given.
     pub fn cu_seqlens(&self) -> &[u32] {
-        &self.queries.slots
+        &self.queries.row_offsets
     }
 
     /// The length of each document, without its padding.
@@ -222,11 +222,11 @@ impl Documents {
 
     /// The rows before it are in a document, or padding between documents.
     pub(crate) fn last_offset(&self) -> usize {
-        self.queries.slots[self.count()] as usize
+        self.queries.row_offsets[self.count()] as usize
     }
 
     pub(crate) fn last_key_offset(&self) -> usize {
-        self.key_packing().slots[self.count()] as usize
+        self.key_packing().row_offsets[self.count()] as usize
     }
 
     pub(crate) fn key_tokens(&self) -> usize {
@@ -258,7 +258,7 @@ impl Documents {
 
     /// The document that has this token among its queries.
     pub(crate) fn document_of_query(&self, token: u32) -> usize {
-        self.queries.offsets.partition_point(|&offset| offset <= token) - 1
+        self.queries.token_offsets.partition_point(|&offset| offset <= token) - 1
     }
 
     fn key_packing(&self) -> &Packing {

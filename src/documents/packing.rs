@@ -13,9 +13,9 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Packing {
     /// The first row of each document's slot, and the end of the last.
-    pub slots: Arc<[u32]>,
+    pub row_offsets: Arc<[u32]>,
     /// The first token of each document, and the end of the last.
-    pub offsets: Arc<[u32]>,
+    pub token_offsets: Arc<[u32]>,
     /// The rows that are tokens.
     pub real: Arc<Rows>,
     pub rows: usize,
@@ -38,8 +38,13 @@ impl Packing {
             }
             rows = limits::check("tokens", offset, MAX_TOKENS)?;
         }
-        let slots: Arc<[u32]> = offsets.iter().map(|&offset| wide(offset) as u32).collect();
-        Ok(Self { offsets: slots.clone(), slots, real: Arc::new((0..rows).into()), rows })
+        let row_offsets: Arc<[u32]> = offsets.iter().map(|&offset| wide(offset) as u32).collect();
+        Ok(Self {
+            token_offsets: row_offsets.clone(),
+            row_offsets,
+            real: Arc::new((0..rows).into()),
+            rows,
+        })
     }
 
     /// `used` has an entry for each slot.
@@ -50,7 +55,8 @@ impl Packing {
     ) -> Result<()> {
         let (mut offsets, mut real) = (vec![0], Rows::default());
         for (index, length) in used.iter().copied().map(wide).enumerate() {
-            let (start, most) = (self.slots[index], self.slots[index + 1] - self.slots[index]);
+            let (start, most) =
+                (self.row_offsets[index], self.row_offsets[index + 1] - self.row_offsets[index]);
             if !(0..=most.into()).contains(&length) {
                 let expected = format!("from 0 to {most}, the rows between the document's offsets");
                 return Err(Error::entry(list, index, length, expected));
@@ -58,14 +64,14 @@ impl Packing {
             real.push(start..start + length as u32);
             offsets.push(real.len() as u32);
         }
-        (self.offsets, self.real) = (offsets.into(), real.into());
+        (self.token_offsets, self.real) = (offsets.into(), real.into());
         Ok(())
     }
 
     pub fn pad(&mut self, list: &'static str, rows: usize) -> Result<()> {
         limits::check("rows", rows, MAX_TOKENS)?;
-        let index = self.slots.partition_point(|&offset| offset as usize <= rows);
-        if let Some(&offset) = self.slots.get(index) {
+        let index = self.row_offsets.partition_point(|&offset| offset as usize <= rows);
+        if let Some(&offset) = self.row_offsets.get(index) {
             let expected = format!("at most {rows}, the number of rows");
             return Err(Error::entry(list, index, offset.into(), expected));
         }
@@ -74,11 +80,12 @@ impl Packing {
     }
 
     pub fn tokens_of(&self, document: usize) -> Range<u32> {
-        self.offsets[document]..self.offsets[document + 1]
+        self.token_offsets[document]..self.token_offsets[document + 1]
     }
 
     pub fn rows_of(&self, document: usize) -> Range<u32> {
-        self.slots[document]..self.slots[document] + self.tokens_of(document).len() as u32
+        self.row_offsets[document]
+            ..self.row_offsets[document] + self.tokens_of(document).len() as u32
     }
 
     /// The document that holds all of `rows`, which are entry `index` of `list`, unless they are none.
@@ -96,9 +103,13 @@ impl Packing {
             Ordering::Equal => return Ok(None),
             Ordering::Less => {}
         }
-        let document = self.slots.partition_point(|&slot| slot as usize <= rows.start) - 1;
-        if document + 1 == self.slots.len() {
-            return refuse(format!("inside a document, and those end at {}", self.slots[document]));
+        let document =
+            self.row_offsets.partition_point(|&offset| offset as usize <= rows.start) - 1;
+        if document + 1 == self.row_offsets.len() {
+            return refuse(format!(
+                "inside a document, and those end at {}",
+                self.row_offsets[document]
+            ));
         }
         let own = self.rows_of(document);
         if rows.end > own.end as usize {

@@ -4,7 +4,7 @@
 use std::iter::successors;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::lanes::Lanes;
+use super::streams::Streams;
 use super::transfer::{Arena, Transfer};
 use super::{Group, fingerprint};
 use crate::device::kernels::RowCopy;
@@ -258,9 +258,9 @@ impl Group {
     pub(super) unsafe fn transfer(&self, transfer: &Transfer, tag: u64) -> Result<()> {
         let bytes = transfer.staging_bytes(self.rank());
         let workspace = self.workspace(bytes)?;
-        let lanes = Lanes::open(self, &workspace, true, tag)?;
-        // SAFETY: the lane starts behind the caller's stream, which waits for it in the end.
-        unsafe { lanes.run(transfer, Arena { address: workspace.address, bytes })? };
-        lanes.close()
+        let streams = Streams::open(self, &workspace, true, tag)?;
+        // SAFETY: the stream starts behind the caller's stream, which waits for it in the end.
+        unsafe { streams.run(transfer, Arena { address: workspace.address, bytes })? };
+        streams.close()
     }
 }

@@ -3,7 +3,7 @@
 mod all_to_all;
 mod collectives;
 mod fingerprint;
-pub(crate) mod lanes;
+pub(crate) mod streams;
 pub(crate) mod transfer;
 mod workspace;
 
@@ -37,7 +37,7 @@ struct Shared {
     /// The workspace, while no call has it.
     spare: Mutex<Option<Buffer>>,
     /// Held by a call among several ranks.
-    turn: Mutex<()>,
+    call_lock: Mutex<()>,
     /// A hash of the tags of all calls so far.
     history: AtomicU64,
     failure: OnceLock<Error>,
@@ -72,7 +72,7 @@ impl Group {
             size,
             side_stream,
             spare: Mutex::default(),
-            turn: Mutex::default(),
+            call_lock: Mutex::default(),
             history: AtomicU64::new(0),
             failure: OnceLock::new(),
         })))

@@ -1,6 +1,6 @@
 //! The one way rows move between ranks: pack, exchange, unpack.
 
-use super::lanes::Lanes;
+use super::streams::Streams;
 use crate::comm::Message;
 use crate::device::kernels::{RowCopy, Selection};
 use crate::device::raw::Raw;
@@ -8,7 +8,7 @@ use crate::plan::buffers::ALIGNMENT;
 use crate::tensor::select::Pick;
 use crate::{DType, Exchange, Incoming, Outgoing, Result};
 
-/// Hands out a range of device memory piece by piece.
+/// Hands out a range of device memory entry by entry.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Arena {
     pub address: u64,
@@ -29,7 +29,7 @@ impl Arena {
 
 /// Some rows of a tensor, to or from one rank.
 #[derive(Clone, Copy, Debug)]
-struct Piece {
+struct PeerRows {
     rank: usize,
     selection: Selection,
     rows: usize,
@@ -38,7 +38,7 @@ struct Piece {
     add: bool,
 }
 
-impl Piece {
+impl PeerRows {
     fn shape(&self) -> [usize; 3] {
         [self.rows, self.selection.tensor.heads, self.selection.tensor.dim]
     }
@@ -56,8 +56,8 @@ impl Piece {
 pub(crate) struct Transfer {
     /// The address of the run table that the picks come from.
     table: u64,
-    sends: Vec<Piece>,
-    receives: Vec<Piece>,
+    sends: Vec<PeerRows>,
+    receives: Vec<PeerRows>,
 }
 
 impl Transfer {
@@ -66,20 +66,27 @@ impl Transfer {
     }
 
     pub fn send(&mut self, rank: usize, tensor: Raw, rows: Pick, wire: DType) {
-        self.sends.extend(self.piece(rank, tensor, rows, wire, false));
+        self.sends.extend(self.entry(rank, tensor, rows, wire, false));
     }
 
     pub fn receive(&mut self, rank: usize, tensor: Raw, rows: Pick, wire: DType) {
-        self.receives.extend(self.piece(rank, tensor, rows, wire, false));
+        self.receives.extend(self.entry(rank, tensor, rows, wire, false));
     }
 
     pub fn receive_and_add(&mut self, rank: usize, tensor: Raw, rows: Pick, wire: DType) {
-        self.receives.extend(self.piece(rank, tensor, rows, wire, true));
+        self.receives.extend(self.entry(rank, tensor, rows, wire, true));
     }
 
-    fn piece(&self, rank: usize, tensor: Raw, rows: Pick, wire: DType, add: bool) -> Option<Piece> {
+    fn entry(
+        &self,
+        rank: usize,
+        tensor: Raw,
+        rows: Pick,
+        wire: DType,
+        add: bool,
+    ) -> Option<PeerRows> {
         let is_empty = rows.rows == 0 || tensor.is_empty();
-        (!is_empty).then(|| Piece {
+        (!is_empty).then(|| PeerRows {
             rank,
             selection: rows.of(tensor, self.table),
             rows: rows.rows,
@@ -90,33 +97,33 @@ impl Transfer {
 
     /// The staging memory that rank `me` needs for this.
     pub fn staging_bytes(&self, me: usize) -> usize {
-        let pieces = self.sends.iter().chain(&self.receives);
-        let staged = pieces.filter(|piece| piece.rank != me && piece.in_place().is_none());
+        let entries = self.sends.iter().chain(&self.receives);
+        let staged = entries.filter(|entry| entry.rank != me && entry.in_place().is_none());
         staged
-            .map(|piece| {
-                Raw::dense(0, piece.wire, piece.shape()).bytes().next_multiple_of(ALIGNMENT)
+            .map(|entry| {
+                Raw::dense(0, entry.wire, entry.shape()).bytes().next_multiple_of(ALIGNMENT)
             })
             .sum()
     }
 }
 
-impl Lanes<'_> {
-    /// Enqueues `transfer` on the transfer lane, and says whether any other rank takes part.
+impl Streams<'_> {
+    /// Enqueues `transfer` on the transfer stream, and says whether any other rank takes part.
     ///
     /// # Safety
-    /// When the lane gets there, the tensors, the run table and `staging` are valid, nothing else
+    /// When the stream gets there, the tensors, the run table and `staging` are valid, nothing else
     /// writes what is sent, and nothing else uses `staging` or the rows received.
     pub unsafe fn run(&self, transfer: &Transfer, mut staging: Arena) -> Result<bool> {
         let (device, me, stream) = (self.group.device(), self.group.rank(), self.transfer);
         let copy = |from, to, rows, add| {
-            // SAFETY: each side is one of the caller's pieces, or staging carved for that piece.
+            // SAFETY: each side is one of the caller's entries, or staging carved for that entry.
             unsafe { device.kernels.copy_rows(stream, &RowCopy { from, to, rows, add }) }
         };
-        let mut wire = |piece: &Piece| {
-            piece.in_place().unwrap_or_else(|| staging.tensor(piece.wire, piece.shape()))
+        let mut wire = |entry: &PeerRows| {
+            entry.in_place().unwrap_or_else(|| staging.tensor(entry.wire, entry.shape()))
         };
-        let message = |piece: &Piece, wire: Raw| Message {
-            peer: piece.rank,
+        let message = |entry: &PeerRows, wire: Raw| Message {
+            peer: entry.rank,
             address: wire.address,
             bytes: wire.bytes(),
             device,
@@ -124,29 +131,29 @@ impl Lanes<'_> {
         };
 
         let mut exchange = Exchange { tag: self.tag, sends: Vec::new(), receives: Vec::new() };
-        for piece in transfer.sends.iter().filter(|piece| piece.rank != me) {
-            let wire = wire(piece);
-            if piece.in_place().is_none() {
-                copy(piece.selection, wire.into(), piece.rows, false)?;
+        for entry in transfer.sends.iter().filter(|entry| entry.rank != me) {
+            let wire = wire(entry);
+            if entry.in_place().is_none() {
+                copy(entry.selection, wire.into(), entry.rows, false)?;
             }
-            exchange.sends.push(Outgoing(message(piece, wire)));
+            exchange.sends.push(Outgoing(message(entry, wire)));
         }
-        let mut to_self = transfer.sends.iter().filter(|piece| piece.rank == me);
-        let arrivals = Vec::from_iter(transfer.receives.iter().map(|piece| {
-            if piece.rank == me {
+        let mut to_self = transfer.sends.iter().filter(|entry| entry.rank == me);
+        let arrivals = Vec::from_iter(transfer.receives.iter().map(|entry| {
+            if entry.rank == me {
                 return to_self.next().map(|sent| sent.selection);
             }
-            let wire = wire(piece);
-            exchange.receives.push(Incoming(message(piece, wire)));
-            piece.in_place().is_none().then_some(wire.into())
+            let wire = wire(entry);
+            exchange.receives.push(Incoming(message(entry, wire)));
+            entry.in_place().is_none().then_some(wire.into())
         }));
 
         let is_remote = !(exchange.sends.is_empty() && exchange.receives.is_empty());
         if is_remote {
             self.group.0.communicator.exchange(exchange)?;
         }
-        for (piece, arrival) in transfer.receives.iter().zip(arrivals) {
-            arrival.map_or(Ok(()), |from| copy(from, piece.selection, piece.rows, piece.add))?;
+        for (entry, arrival) in transfer.receives.iter().zip(arrivals) {
+            arrival.map_or(Ok(()), |from| copy(from, entry.selection, entry.rows, entry.add))?;
         }
         Ok(is_remote)
     }

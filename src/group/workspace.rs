@@ -16,7 +16,7 @@ pub(crate) struct Workspace<'a> {
     buffer: Option<Buffer>,
     /// A graph outlives the call and may run on any stream, so it gets memory of its own.
     is_captured: bool,
-    _turn: Option<MutexGuard<'a, ()>>,
+    _call_lock: Option<MutexGuard<'a, ()>>,
 }
 
 impl Group {
@@ -24,7 +24,8 @@ impl Group {
     pub(crate) fn workspace(&self, bytes: usize) -> Result<Workspace<'_>> {
         let runtime = &self.device().runtime;
         let is_captured = runtime.is_capturing()?;
-        let _turn = (self.size() > 1).then(|| self.take_turn(is_captured)).transpose()?;
+        let _call_lock =
+            (self.size() > 1).then(|| self.lock_out_other_calls(is_captured)).transpose()?;
         let spare = if is_captured { None } else { self.0.spare.lock().take() };
         let large_enough = spare.filter(|buffer| buffer.bytes() >= bytes);
         let buffer = large_enough.map_or_else(|| Buffer::new(runtime, bytes), Ok)?;
@@ -33,17 +34,17 @@ impl Group {
             group: self,
             buffer: Some(buffer),
             is_captured,
-            _turn,
+            _call_lock,
         })
     }
 
-    fn take_turn(&self, is_captured: bool) -> Result<MutexGuard<'_, ()>> {
+    fn lock_out_other_calls(&self, is_captured: bool) -> Result<MutexGuard<'_, ()>> {
         if is_captured {
             return Err(Error::Unsupported("capturing several ranks in a CUDA graph".into()));
         }
         // Calls that overlap have no order for the other ranks to follow.
         let overlap = || Error::Unsupported(format!("two calls at once on rank {}", self.rank()));
-        self.0.turn.try_lock().ok_or_else(overlap)
+        self.0.call_lock.try_lock().ok_or_else(overlap)
     }
 }
 

@@ -43,8 +43,8 @@ impl Band {
         }
         debug_assert_eq!(self.rows.len(), self.columns.len());
         let side = self.rows.len() as u32;
-        let stretch = |range: Range<u32>| range.start..range.start + count * side;
-        let (rows, columns) = (stretch(self.rows), stretch(self.columns));
+        let extend = |range: Range<u32>| range.start..range.start + count * side;
+        let (rows, columns) = (extend(self.rows), extend(self.columns));
         // Copies of a single diagonal make a longer one.
         let square = NonZero::new(side).filter(|_| self.diagonals[0] < self.diagonals[1]);
         Self { rows, columns, square, ..self }

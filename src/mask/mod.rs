@@ -43,12 +43,12 @@ pub struct Mask {
 
 /// One document's queries or keys: where they lie, and where they stand in their text.
 #[derive(Clone, Debug)]
-pub(crate) struct Stretch {
+pub(crate) struct Numbering {
     pub first_token: i64,
     pub positions: Range<i64>,
 }
 
-impl Stretch {
+impl Numbering {
     /// The last query has the last key's position, so positions may be negative.
     #[inline]
     pub fn queries(documents: &Documents, document: usize, offset: usize) -> Self {
@@ -96,13 +96,13 @@ impl Mask {
     /// Appends the visible pairs, with queries as rows. `offsets` move the queries and the keys.
     pub(crate) fn bands(&self, documents: &Documents, offsets: [usize; 2], bands: &mut Vec<Band>) {
         for document in 0..documents.count() {
-            let queries = Stretch::queries(documents, document, offsets[0]);
+            let queries = Numbering::queries(documents, document, offsets[0]);
             if queries.positions.is_empty() {
                 continue;
             }
             let rules = Rules::new(self, documents, document, queries.positions.start);
             for source in documents.lineage(document) {
-                let keys = Stretch::keys(documents, source, offsets[1]);
+                let keys = Numbering::keys(documents, source, offsets[1]);
                 let shifts = [queries.shift(), keys.shift()];
                 let mut push = |region: Region, count| {
                     bands.push(Band::new(&region.moved(shifts)).repeated(count));

@@ -54,10 +54,10 @@ impl RowBytes {
     }
 }
 
-/// What one rank does in one part, in numbers.
+/// What one rank does in one sub-batch, in numbers.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Extents {
-    /// Rows of the rank's own tensors in this part, padding included.
+    /// Rows of the rank's own tensors in this sub-batch, padding included.
     pub local_rows: usize,
     /// By side, the rank's own tokens and the team's.
     pub own: [usize; 2],
@@ -88,7 +88,7 @@ impl Extents {
     }
 
     /// By side, the tokens of the team's other members.
-    pub fn guests(&self) -> [usize; 2] {
+    pub fn teammate_tokens(&self) -> [usize; 2] {
         [self.held[0] - self.own[0], self.held[1] - self.own[1]]
     }
 
@@ -111,8 +111,9 @@ pub(crate) struct Slots {
 }
 
 impl Slots {
-    pub fn offset(&self, turn: usize) -> usize {
-        self.offset + turn % self.count * self.bytes
+    /// Where the slot for the `index`th chunk or round begins.
+    pub fn offset(&self, index: usize) -> usize {
+        self.offset + index % self.count * self.bytes
     }
 
     pub fn total(&self) -> usize {
@@ -162,7 +163,7 @@ impl Buffers {
         };
         let regrouped = |heads| row.inputs(pass, heads).max(row.results(pass, heads));
         let team_bytes = regrouped(extents.team_chunk.minus(chunk).of_rows(own))
-            + regrouped(chunk.of_rows(extents.guests()));
+            + regrouped(chunk.of_rows(extents.teammate_tokens()));
         let all_keys = HeadCount { query: 0, kv: config.kv_heads };
 
         let mut bytes = 0;

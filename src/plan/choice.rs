@@ -1,10 +1,10 @@
 //! The choice of strategy and stride, which all ranks make alike.
 
+use super::assignment::Assignment;
 use super::buffers::RowBytes;
 use super::heads::{HeadCount, Heads};
-use super::part::Part;
-use super::seat::Seat;
 use super::span::Pass;
+use super::sub_batch::SubBatch;
 use super::teams::Teams;
 use crate::config::check_divisor;
 use crate::{Batch, Config, DType, Error, RankCost, Result, Strategy};
@@ -39,24 +39,27 @@ impl Choice {
     }
 }
 
-/// The best choice that the config allows, with its teams in each part.
+/// The best choice that the config allows, with its teams in each sub-batch.
 pub(super) fn choose(
     batch: &Batch,
     config: &Config,
-    parts: &[Part],
+    sub_batches: &[SubBatch],
 ) -> Result<(Choice, Vec<Teams>)> {
     let mut best = None;
     for (members, strategies) in candidates(config, batch.ranks())? {
         let teams = Vec::from_iter(
-            parts.iter().map(|part| Teams::new(part, members, config.cluster.ranks_per_node)),
+            sub_batches
+                .iter()
+                .map(|sub_batch| Teams::new(sub_batch, members, config.cluster.ranks_per_node)),
         );
         let choices = strategies.into_iter().flat_map(|strategy| {
             strides(config, batch.ranks())
                 .map(move |stride| Choice::new(config, strategy, members, stride))
         });
         let scored = choices.map(|choice| {
-            let costs = (0..batch.ranks())
-                .map(|rank| Seat::total_cost(Seat::all(config, parts, &teams, &choice, rank)));
+            let costs = (0..batch.ranks()).map(|rank| {
+                Assignment::total_cost(Assignment::all(config, sub_batches, &teams, &choice, rank))
+            });
             (score(batch, config, costs), choice)
         });
         if let Some((score, choice)) = scored.min_by_key(|(score, _)| *score)

@@ -52,8 +52,10 @@ pub(super) struct Share {
 impl RankCost {
     pub(super) fn new(extents: &Extents, share: &Share, config: &Config) -> Self {
         let row = RowBytes::new(config, DType::Bf16, extents.shares_kv_heads);
-        let (mine, others) =
-            (share.heads.of_rows(extents.guests()), share.other_heads.of_rows(extents.own));
+        let (mine, others) = (
+            share.heads.of_rows(extents.teammate_tokens()),
+            share.other_heads.of_rows(extents.own),
+        );
         // What arrives and what leaves within the team.
         let [forward, backward] = [Pass::Forward, Pass::Backward].map(|pass| {
             let received = row.inputs(pass, mine) + row.results(pass, others);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::part::Side;
+use super::sub_batch::Side;
 use crate::Config;
 
 /// Some query heads and the KV heads they use. Each of those KV heads has equally many of them.

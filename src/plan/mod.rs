@@ -1,21 +1,21 @@
 //! Planning: pure functions from a sharded batch and a config to each rank's work and transfers.
 //!
 //! A [`Schedule`] splits a batch into [parts](part), groups ranks into [teams](teams) that trade
-//! tokens for [heads](heads), and [costs](cost) the choices. A rank's [itinerary](itinerary) then
+//! tokens for [heads](heads), and [costs](cost) the choices. A rank's [schedule](schedule) then
 //! lists its stages. Every rank derives the same schedule, in integer arithmetic.
 #![forbid(unsafe_code)]
 
+mod assignment;
+mod boundaries;
 pub(crate) mod buffers;
 mod choice;
 mod cost;
 pub(crate) mod heads;
-pub(crate) mod itinerary;
-pub(crate) mod part;
-mod partition;
+pub(crate) mod rank_schedule;
 mod restrict;
 mod schedule;
-mod seat;
 pub(crate) mod span;
+pub(crate) mod sub_batch;
 mod teams;
 #[cfg(test)]
 mod tests;

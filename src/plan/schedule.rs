@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use super::assignment::Assignment;
 use super::choice::{Choice, choose};
-use super::part::Part;
-use super::seat::Seat;
+use super::sub_batch::SubBatch;
 use super::teams::Teams;
 use crate::rows::Rows;
 use crate::{Batch, Config, RankCost, Result, Strategy};
@@ -28,8 +28,8 @@ use crate::{Batch, Config, RankCost, Result, Strategy};
 pub struct Schedule {
     batch: Batch,
     config: Config,
-    parts: Vec<Part>,
-    /// One for each part.
+    sub_batches: Vec<SubBatch>,
+    /// One for each sub-batch.
     teams: Vec<Teams>,
     choice: Choice,
 }
@@ -39,9 +39,9 @@ impl Schedule {
     pub fn new(batch: impl Into<Batch>, config: &Config) -> Result<Self> {
         let batch = batch.into();
         config.check()?;
-        let parts = Part::split(&batch, config);
-        let (choice, teams) = choose(&batch, config, &parts)?;
-        Ok(Self { batch, config: config.clone(), parts, teams, choice })
+        let sub_batches = SubBatch::split(&batch, config);
+        let (choice, teams) = choose(&batch, config, &sub_batches)?;
+        Ok(Self { batch, config: config.clone(), sub_batches, teams, choice })
     }
 
     /// The strategy that was chosen or asked for.
@@ -57,7 +57,7 @@ impl Schedule {
 
     /// The work, traffic and memory of `rank`.
     pub fn cost(&self, rank: usize) -> Result<RankCost> {
-        Ok(Seat::total_cost(self.seats(rank)?))
+        Ok(Assignment::total_cost(self.assignments(rank)?))
     }
 
     /// The rows of the documents whose keys `rank` reads, its own included, in ascending runs.
@@ -70,13 +70,13 @@ impl Schedule {
             }
             offset += documents.last_key_offset() as u32;
         }
-        let tokens = self.seats(rank)?.flat_map(|seat| seat.team().needed.runs());
+        let tokens = self.assignments(rank)?.flat_map(|assignment| assignment.team().needed.runs());
         let runs = tokens.flat_map(|tokens| real.select(tokens.clone()));
         Ok(runs.map(|run| run.start as usize..run.end as usize).collect())
     }
 
-    pub(super) fn seats(&self, rank: usize) -> Result<impl Iterator<Item = Seat<'_>>> {
+    pub(super) fn assignments(&self, rank: usize) -> Result<impl Iterator<Item = Assignment<'_>>> {
         self.batch.shardings[0].held_by(rank)?;
-        Ok(Seat::all(&self.config, &self.parts, &self.teams, &self.choice, rank))
+        Ok(Assignment::all(&self.config, &self.sub_batches, &self.teams, &self.choice, rank))
     }
 }

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::part::{Part, Side};
+use super::sub_batch::{Side, SubBatch};
 use crate::rows::Rows;
 
 /// A count of key rows that cross to or from other teams.
@@ -53,25 +53,25 @@ pub(crate) struct Teams {
     pub members: usize,
     pub teams: Vec<Team>,
     /// Each distance around the ring at which some team needs keys, ascending.
-    pub steps: Vec<usize>,
+    pub distances: Vec<usize>,
 }
 
 impl Teams {
-    pub fn new(part: &Part, members: usize, ranks_per_node: usize) -> Self {
-        let ranks = part.holdings(Side::Query).len();
+    pub fn new(sub_batch: &SubBatch, members: usize, ranks_per_node: usize) -> Self {
+        let ranks = sub_batch.holdings(Side::Query).len();
         let mut teams = Vec::from_iter((0..ranks).step_by(members).map(|first| {
             let pooled = |side| {
-                let holdings = part.holdings(side)[first..first + members].iter();
+                let holdings = sub_batch.holdings(side)[first..first + members].iter();
                 Rows::union(holdings.flat_map(|held| held.tokens.runs().iter().cloned()).collect())
             };
             let (queries, keys) =
-                (pooled(Side::Query), part.has_separate_keys().then(|| pooled(Side::Key)));
-            let (needed, pairs) = (part.needed_by(&queries), part.pairs(&queries));
+                (pooled(Side::Query), sub_batch.has_separate_keys().then(|| pooled(Side::Key)));
+            let (needed, pairs) = (sub_batch.needed_by(&queries), sub_batch.pairs(&queries));
             Team { queries, keys, needed, pairs, received: Flow::default(), sent: Flow::default() }
         }));
         let (count, holders) = (teams.len(), holders(&teams));
         let node = |team: usize| team * members / ranks_per_node;
-        let (mut rows_from, mut step_is_used) = (vec![0; count], vec![false; count]);
+        let (mut rows_from, mut distance_is_used) = (vec![0; count], vec![false; count]);
         for target in (0..count).filter(|_| count > 1) {
             for run in teams[target].needed.runs() {
                 let first = holders.partition_point(|(held, _)| held.end <= run.start);
@@ -87,11 +87,15 @@ impl Teams {
                     let far = node(source) != node(target);
                     teams[target].received.add(rows, far);
                     teams[source].sent.add(rows, far);
-                    step_is_used[(target + count - source) % count] = true;
+                    distance_is_used[(target + count - source) % count] = true;
                 }
             }
         }
-        Self { members, teams, steps: (1..count).filter(|&step| step_is_used[step]).collect() }
+        Self {
+            members,
+            teams,
+            distances: (1..count).filter(|&distance| distance_is_used[distance]).collect(),
+        }
     }
 
     pub fn of_rank(&self, rank: usize) -> &Team {

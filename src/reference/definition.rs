@@ -4,12 +4,12 @@ use half::{bf16, f16};
 
 use super::matrix::Matrix;
 use super::text::{Text, Token};
-use super::{BLOCK_ROWS, Reference};
+use super::{PANEL_ROWS, Reference};
 use crate::dropout::Dropout;
 use crate::{Config, DType};
 
 /// Some queries of one document, with the heads of one KV head, and the keys that any of them sees.
-pub(super) struct Block<'a> {
+pub(super) struct Panel<'a> {
     pub kv_head: usize,
     /// Queries with their heads.
     pub rows: Vec<(Token, usize)>,
@@ -24,15 +24,15 @@ pub(super) struct Saved<'a, T> {
     pub lse: &'a [f32],
 }
 
-pub(super) struct BlockResults {
+pub(super) struct PanelResults {
     pub out: Matrix,
     pub lse: Vec<f64>,
     /// Each row's largest score.
     pub largest: Vec<f64>,
-    pub gradients: Option<BlockGradients>,
+    pub gradients: Option<PanelGradients>,
 }
 
-pub(super) struct BlockGradients {
+pub(super) struct PanelGradients {
     pub q: Matrix,
     pub k: Matrix,
     pub v: Matrix,
@@ -43,7 +43,7 @@ pub(super) struct BlockGradients {
 /// One query's attention to one key.
 #[derive(Clone, Copy)]
 struct Weight {
-    /// The key's place in the block.
+    /// The key's place in the panel.
     column: usize,
     score: f64,
     /// Of the score, with respect to `q·k`.
@@ -55,12 +55,12 @@ struct Weight {
 
 impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
     /// Covers those of `queries` that are in `document`, against all its keys or `only_keys`.
-    pub(super) fn blocks(
+    pub(super) fn panels(
         &self,
         document: usize,
         queries: &[usize],
         only_keys: Option<&[usize]>,
-    ) -> impl Iterator<Item = Block<'_>> {
+    ) -> impl Iterator<Item = Panel<'_>> {
         let text = Text::new(self.documents, &self.config.mask, document);
         let mut keys = text.keys();
         keys.retain(|key| only_keys.is_none_or(|rows| rows.binary_search(&key.row).is_ok()));
@@ -69,7 +69,7 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
         let place = |row: u32| queries.partition_point(|&query| query < row as usize);
         let group = self.config.group();
         let queries =
-            queries[place(rows.start)..place(rows.end)].chunks(BLOCK_ROWS.div_ceil(group));
+            queries[place(rows.start)..place(rows.end)].chunks(PANEL_ROWS.div_ceil(group));
         queries.flat_map(move |queries| {
             let text = text.for_queries(queries);
             let queries = Vec::from_iter(queries.iter().map(|&row| text.query(row)));
@@ -78,16 +78,16 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
             (0..self.config.kv_heads).map(move |kv_head| {
                 let heads = |&query| (0..group).map(move |head| (query, kv_head * group + head));
                 let rows = queries.iter().flat_map(heads).collect();
-                Block { kv_head, rows, keys: keys.clone(), text: text.clone() }
+                Panel { kv_head, rows, keys: keys.clone(), text: text.clone() }
             })
         })
     }
 
-    /// Both passes over one block. `saved` stands in for the keys that the block leaves out.
-    pub(super) fn attend(&self, block: &Block, saved: Option<Saved<'_, T>>) -> BlockResults {
+    /// Both passes over one panel. `saved` stands in for the keys that the panel leaves out.
+    pub(super) fn attend(&self, panel: &Panel, saved: Option<Saved<'_, T>>) -> PanelResults {
         let &Config { heads, kv_heads, qk_dim, v_dim, .. } = self.config;
-        let rows = || block.rows.iter().map(|(query, head)| query.row * heads + head);
-        let keys = || block.keys.iter().map(|key| key.row * kv_heads + block.kv_head);
+        let rows = || panel.rows.iter().map(|(query, head)| query.row * heads + head);
+        let keys = || panel.keys.iter().map(|key| key.row * kv_heads + panel.kv_head);
         let statistic = |values: &[f32], (query, head): (Token, usize)| {
             f64::from(values[head * self.documents.rows() + query.row])
         };
@@ -97,10 +97,10 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
         let v = Matrix::gather(self.v, v_dim, keys());
 
         let products = q.plain() * k.transposed();
-        let mut kept = Matrix::zeros(block.rows.len(), block.keys.len());
+        let mut kept = Matrix::zeros(panel.rows.len(), panel.keys.len());
         let (mut lse, mut weights) = (Vec::new(), Vec::new());
-        for (row, &(query, head)) in block.rows.iter().enumerate() {
-            let mut seen = self.scores(block, query, head, products.row(row));
+        for (row, &(query, head)) in panel.rows.iter().enumerate() {
+            let mut seen = self.scores(panel, query, head, products.row(row));
             lse.push(match saved {
                 Some(saved) => statistic(saved.lse, (query, head)),
                 None => log_sum_exp(seen.iter().map(|weight| weight.score).chain([sink(head)])),
@@ -120,14 +120,14 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
             None => kept.plain() * v.plain(),
         };
         let Some(d_out) = self.d_out else {
-            return BlockResults { out, lse, largest, gradients: None };
+            return PanelResults { out, lse, largest, gradients: None };
         };
 
         let d_out = Matrix::gather(d_out, v_dim, rows());
         let d_kept = d_out.plain() * v.transposed();
-        let mut d_products = Matrix::zeros(block.rows.len(), block.keys.len());
+        let mut d_products = Matrix::zeros(panel.rows.len(), panel.keys.len());
         let mut d_sinks = Vec::new();
-        for (row, (&(query, head), seen)) in block.rows.iter().zip(&weights).enumerate() {
+        for (row, (&(query, head), seen)) in panel.rows.iter().zip(&weights).enumerate() {
             let d_probability =
                 |weight: &Weight| self.round(d_kept.row(row)[weight.column]) * weight.keep;
             let mean: f64 = match saved {
@@ -142,17 +142,17 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
             let has_terms = lse[row] != f64::NEG_INFINITY;
             d_sinks.push(if has_terms { (sink(head) - lse[row]).exp() * shift } else { 0.0 });
         }
-        let gradients = BlockGradients {
+        let gradients = PanelGradients {
             q: d_products.plain() * k.plain(),
             k: d_products.transposed() * q.plain(),
             v: kept.transposed() * d_out.plain(),
             sinks: d_sinks,
         };
-        BlockResults { out, lse, largest, gradients: Some(gradients) }
+        PanelResults { out, lse, largest, gradients: Some(gradients) }
     }
 
     /// The weights of the keys that `query` sees, still without their probabilities.
-    fn scores(&self, block: &Block, query: Token, head: usize, products: &[f64]) -> Vec<Weight> {
+    fn scores(&self, panel: &Panel, query: Token, head: usize, products: &[f64]) -> Vec<Weight> {
         let config = self.config;
         let dropout = self.seed.filter(|_| config.dropout > 0.0);
         let dropout = dropout.map(|seed| Dropout::new(config.dropout, seed));
@@ -175,8 +175,8 @@ impl<T: Copy + Into<f64> + Sync> Reference<'_, T> {
             });
             Weight { column, score, derivative, probability: 0.0, keep }
         };
-        let seen = |(_, key): &(usize, &Token)| block.text.sees(query, **key);
-        block.keys.iter().enumerate().filter(seen).map(weigh).collect()
+        let seen = |(_, key): &(usize, &Token)| panel.text.sees(query, **key);
+        panel.keys.iter().enumerate().filter(seen).map(weigh).collect()
     }
 
     pub(super) fn round(&self, value: f64) -> f64 {

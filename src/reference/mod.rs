@@ -20,15 +20,15 @@ mod tests;
 mod text;
 
 pub use compare::{largest_error, tolerance};
-use definition::{Block, BlockResults, Saved};
+use definition::{Panel, PanelResults, Saved};
 use rayon::prelude::*;
 
 use crate::{Config, DType, Documents, Error, Result};
 
 /// Rows, of queries times heads, whose scores exist at once on one thread.
-const BLOCK_ROWS: usize = 128;
-/// Blocks whose results wait to be summed.
-const BLOCKS_AT_ONCE: usize = 32;
+const PANEL_ROWS: usize = 128;
+/// Panels whose results wait to be summed.
+const PANELS_AT_ONCE: usize = 32;
 
 /// One attention call on the host. Tensors are dense `[rows, heads, dim]` slices of any float type.
 #[derive(Clone, Copy, Debug)]
@@ -172,16 +172,16 @@ impl<'a, T: Copy + Into<f64> + Sync> Reference<'a, T> {
             ],
         };
 
-        let mut blocks = (0..self.documents.count())
-            .flat_map(|document| self.blocks(document, queries, saved.map(|_| keys)))
+        let mut panels = (0..self.documents.count())
+            .flat_map(|document| self.panels(document, queries, saved.map(|_| keys)))
             .peekable();
-        while blocks.peek().is_some() {
-            let blocks = Vec::from_iter(blocks.by_ref().take(BLOCKS_AT_ONCE));
-            let shares: Vec<_> = blocks.par_iter().map(|block| self.attend(block, saved)).collect();
-            for (block, share) in blocks.iter().zip(&shares) {
-                self.add_to_keys(&mut results, keys, block, share);
+        while panels.peek().is_some() {
+            let panels = Vec::from_iter(panels.by_ref().take(PANELS_AT_ONCE));
+            let shares: Vec<_> = panels.par_iter().map(|panel| self.attend(panel, saved)).collect();
+            for (panel, share) in panels.iter().zip(&shares) {
+                self.add_to_keys(&mut results, keys, panel, share);
                 if saved.is_none() {
-                    self.write_queries(&mut results, queries, block, share);
+                    self.write_queries(&mut results, queries, panel, share);
                 }
             }
         }
@@ -195,11 +195,11 @@ impl<'a, T: Copy + Into<f64> + Sync> Reference<'a, T> {
         &self,
         to: &mut Results,
         queries: &[usize],
-        block: &Block,
-        from: &BlockResults,
+        panel: &Panel,
+        from: &PanelResults,
     ) {
         let &Config { heads, qk_dim, v_dim, .. } = self.config;
-        for (row, &(query, head)) in block.rows.iter().enumerate() {
+        for (row, &(query, head)) in panel.rows.iter().enumerate() {
             let place = queries.partition_point(|&row| row < query.row);
             to.lse[head * queries.len() + place] = from.lse[row];
             to.out[(place * heads + head) * v_dim..][..v_dim].copy_from_slice(from.out.row(row));
@@ -215,13 +215,13 @@ impl<'a, T: Copy + Into<f64> + Sync> Reference<'a, T> {
         }
     }
 
-    fn add_to_keys(&self, to: &mut Results, keys: &[usize], block: &Block, from: &BlockResults) {
+    fn add_to_keys(&self, to: &mut Results, keys: &[usize], panel: &Panel, from: &PanelResults) {
         let Some(gradients) = &from.gradients else { return };
-        for (column, key) in block.keys.iter().enumerate() {
+        for (column, key) in panel.keys.iter().enumerate() {
             let Ok(place) = keys.binary_search(&key.row) else { continue };
             for (sums, shares) in [(&mut to.d_k, &gradients.k), (&mut to.d_v, &gradients.v)] {
                 let share = shares.row(column);
-                let first = (place * self.config.kv_heads + block.kv_head) * share.len();
+                let first = (place * self.config.kv_heads + panel.kv_head) * share.len();
                 sums[first..].iter_mut().zip(share).for_each(|(sum, share)| *sum += share);
             }
         }

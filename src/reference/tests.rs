@@ -50,11 +50,13 @@ fn narrow(values: &[f64]) -> Vec<f32> {
 
 fn problems() -> Result<[Problem; 4]> {
     let documents = Documents::from_lengths(&[3, 0, 5, 2])?;
-    let family = documents.clone().with_parents(&[-1, 0, 1, 0])?;
+    let shared_prefixes = documents.clone().with_parents(&[-1, 0, 1, 0])?;
     let cross = documents.clone().with_keys(&[0, 1, 3, 10, 10], 11)?;
     Ok([
         Problem::new(documents.clone().padded_to(12)?, |config| config.dropout(0.3)),
-        Problem::new(family, |config| config.causal().window_left(4).softcap(0.7).scale(0.9)),
+        Problem::new(shared_prefixes, |config| {
+            config.causal().window_left(4).softcap(0.7).scale(0.9)
+        }),
         Problem::new(cross, |config| config.causal().alibi([0.5, 0.1])),
         Problem::new(documents.with_prefix_lm(&[2, 0, 4, 0])?, |config| config.causal().chunked(3)),
     ])

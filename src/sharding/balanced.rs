@@ -39,8 +39,8 @@ struct Stop {
     first_place: u32,
     tokens: Range<u32>,
     cost_before: u128,
-    /// Whether the document before it in the circle is of another family.
-    opens_family: bool,
+    /// Whether the document before it in the circle is of another sample.
+    opens_sample: bool,
 }
 
 struct Circle {
@@ -54,27 +54,27 @@ impl Circle {
         let own_cost =
             Vec::from_iter((0..count).map(|document| costs.of(documents.queries(document))));
         // Documents that share a prefix stay side by side, and rank by their cost per token together.
-        let (mut roots, mut families) = (Vec::with_capacity(count), vec![(0, 0); count]);
+        let (mut roots, mut samples) = (Vec::with_capacity(count), vec![(0, 0); count]);
         for (document, cost) in own_cost.iter().enumerate() {
             let root = documents.parent(document).map_or(document, |parent| roots[parent]);
             roots.push(root);
-            families[root].0 += cost;
-            families[root].1 += documents.queries(document).len() as u128;
+            samples[root].0 += cost;
+            samples[root].1 += documents.queries(document).len() as u128;
         }
         let mut order =
             Vec::from_iter((0..count).filter(|&document| !documents.queries(document).is_empty()));
         order.sort_by_cached_key(|&document| {
-            let (cost, tokens) = families[roots[document]];
+            let (cost, tokens) = samples[roots[document]];
             Reverse((cost / tokens, roots[document], document))
         });
         let (mut place, mut cost_before, mut last_root) = (0, 0, None);
         let stops = Vec::from_iter(order.into_iter().map(|document| {
-            let opens_family = last_root.replace(roots[document]) != Some(roots[document]);
+            let opens_sample = last_root.replace(roots[document]) != Some(roots[document]);
             let stop = Stop {
                 first_place: place,
                 tokens: documents.queries(document),
                 cost_before,
-                opens_family,
+                opens_sample,
             };
             place += stop.tokens.len() as u32;
             cost_before += own_cost[document];
@@ -106,7 +106,7 @@ impl Circle {
     /// How much a cut just before `place` makes travel: about what the token next to it sees.
     fn price_of_cut(&self, place: u32) -> u128 {
         let stop = &self.stops[self.stop_at(place)];
-        if stop.opens_family && stop.first_place == place {
+        if stop.opens_sample && stop.first_place == place {
             return 0;
         }
         self.cost_before(place) - self.cost_before(place - 1)

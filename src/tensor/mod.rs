@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 pub use layout::Layout;
-use origin::Label;
 pub(crate) use origin::Origin;
+use origin::OriginCell;
 pub use view::{AsView, CudaMemory, View, ViewMut};
 
 use crate::device::raw::Raw;
@@ -26,7 +26,7 @@ pub struct Tensor {
     raw: Raw,
     /// The group whose transfers fed this result. If they were aborted, it holds garbage.
     source: Option<Arc<dyn Communicator>>,
-    label: Label,
+    origin_cell: OriginCell,
 }
 
 impl Tensor {
@@ -97,7 +97,13 @@ impl Tensor {
 
     fn new(device: &Device, buffer: Buffer, dtype: DType, shape: Layout) -> Result<Self> {
         let raw = shape.place(buffer.address(), dtype, buffer.bytes() / dtype.size())?;
-        Ok(Self { device: device.clone(), buffer, raw, source: None, label: Label::default() })
+        Ok(Self {
+            device: device.clone(),
+            buffer,
+            raw,
+            source: None,
+            origin_cell: OriginCell::default(),
+        })
     }
 
     pub(crate) fn fed_by(self, source: &Arc<dyn Communicator>) -> Self {
@@ -109,7 +115,7 @@ impl Tensor {
     }
 
     pub(crate) fn forget_origin(&mut self) {
-        self.label.set(None);
+        self.origin_cell.set(None);
     }
 
     /// The device that it is on.
@@ -134,7 +140,7 @@ impl Tensor {
 
     /// Borrows the whole tensor.
     pub fn view(&self) -> View<'_> {
-        View::new(self.raw, self.device.runtime.place()).labelled(&self.label)
+        View::new(self.raw, self.device.runtime.place()).with_origin_cell(&self.origin_cell)
     }
 
     /// Borrows the whole tensor, to be written.

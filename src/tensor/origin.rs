@@ -8,9 +8,9 @@ pub(crate) type Origin = NonZeroU64;
 
 /// The origin of a tensor's contents, if it is known.
 #[derive(Default)]
-pub(crate) struct Label(AtomicU64);
+pub(crate) struct OriginCell(AtomicU64);
 
-impl Label {
+impl OriginCell {
     pub fn get(&self) -> Option<Origin> {
         Origin::new(self.0.load(Relaxed))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop};
 
-use super::{Label, Layout, Origin};
+use super::{Layout, Origin, OriginCell};
 use crate::device::cuda::real::{address_in_capture, place_of};
 use crate::device::raw::Raw;
 use crate::device::runtime::Place;
@@ -20,7 +20,7 @@ pub struct View<'a> {
     #[allow(dead_code, reason = "held for its drop")]
     usage: Option<Arc<SyncOnDrop<'a>>>,
     /// The owner's, if this is all of a [`Tensor`](crate::Tensor).
-    label: Option<&'a Label>,
+    origin_cell: Option<&'a OriginCell>,
 }
 
 /// An exclusively borrowed tensor that a call writes into.
@@ -101,15 +101,15 @@ impl<'a> View<'a> {
     }
 
     pub(super) fn new(raw: Raw, place: Place) -> Self {
-        Self { raw, place, usage: None, label: None }
+        Self { raw, place, usage: None, origin_cell: None }
     }
 
-    pub(super) fn labelled(self, label: &'a Label) -> Self {
-        Self { label: Some(label), ..self }
+    pub(super) fn with_origin_cell(self, origin_cell: &'a OriginCell) -> Self {
+        Self { origin_cell: Some(origin_cell), ..self }
     }
 
     pub(crate) fn origin(&self) -> Option<Origin> {
-        self.label?.get()
+        self.origin_cell?.get()
     }
 
     /// `[rows, heads, dim]`.
@@ -125,13 +125,13 @@ impl<'a> View<'a> {
     /// Some of the heads, such as q's in a fused QKV projection.
     pub fn heads(&self, heads: Range<usize>) -> Result<Self> {
         check_range("the range of heads", &heads, self.raw.heads)?;
-        Ok(Self { raw: self.raw.slice_heads(heads), label: None, ..self.clone() })
+        Ok(Self { raw: self.raw.slice_heads(heads), origin_cell: None, ..self.clone() })
     }
 
     /// Some of the rows.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
         check_range("the range of rows", &rows, self.raw.rows)?;
-        Ok(Self { raw: self.raw.slice_rows(rows), label: None, ..self.clone() })
+        Ok(Self { raw: self.raw.slice_rows(rows), origin_cell: None, ..self.clone() })
     }
 
     /// The tensor's memory, if `device` may use it.
@@ -205,8 +205,8 @@ impl<'a> ViewMut<'a> {
     }
 
     pub(crate) fn set_origin(&self, origin: Option<Origin>) {
-        if let Some(label) = self.0.label {
-            label.set(origin);
+        if let Some(origin_cell) = self.0.origin_cell {
+            origin_cell.set(origin);
         }
     }
 

@@ -35,21 +35,21 @@ impl PaddingMask {
     /// A collator that packs may number the documents of each row instead, as in `1, 1, 2, 2, 0`.
     pub fn new<I: Copy + TryInto<i128>>(mask: &[I], shape: [usize; 2]) -> Result<Self> {
         Self::by_row("the length of the mask", mask.len(), shape, |row, real, lengths| {
-            let (mut segment, mut length) = (0, 0);
+            let (mut document, mut length) = (0, 0);
             for entry in row {
                 let number = wide(mask[entry]);
                 if number == 0 {
                     continue;
                 }
-                if number < segment.max(1) {
-                    let expected = format!("0, or at least {}", segment.max(1));
+                if number < document.max(1) {
+                    let expected = format!("0, or at least {}", document.max(1));
                     return Err(Error::entry("mask", entry, number, expected));
                 }
-                if number > segment && length > 0 {
+                if number > document && length > 0 {
                     lengths.push(std::mem::take(&mut length));
                 }
                 real.push(entry as u32..entry as u32 + 1);
-                (segment, length) = (number, length + 1);
+                (document, length) = (number, length + 1);
             }
             lengths.push(length);
             Ok(())

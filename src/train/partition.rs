@@ -94,20 +94,21 @@ impl Partition {
             return Err(Error::invalid("the token budget", token_budget, expected));
         }
 
-        let mut rounds = documents.tokens().div_ceil(token_budget.max(1)).div_ceil(groups).max(1);
+        let mut per_group =
+            documents.tokens().div_ceil(token_budget.max(1)).div_ceil(groups).max(1);
         let mut loads = loop {
-            match pack(&bundles, rounds * groups, token_budget) {
+            match fill_loads(&bundles, per_group * groups, token_budget) {
                 Some(loads) => break loads,
                 // Growing by a share keeps the number of attempts small at any size.
-                None => rounds += 1 + rounds / 32,
+                None => per_group += 1 + per_group / 32,
             }
         };
 
         // Like costs run at the same time, and dealing to and fro evens out the groups' totals.
         loads.sort_by_key(|load| Reverse(load.cost));
-        let mut dealt = vec![Vec::with_capacity(rounds); groups];
-        let turns = (0..groups).chain((0..groups).rev()).cycle();
-        for (load, group) in loads.into_iter().zip(turns) {
+        let mut dealt = vec![Vec::with_capacity(per_group); groups];
+        let to_and_fro = (0..groups).chain((0..groups).rev()).cycle();
+        for (load, group) in loads.into_iter().zip(to_and_fro) {
             dealt[group].push(MicroBatch::new(documents, load.documents)?);
         }
         Ok(Self { groups: dealt })
@@ -190,7 +191,7 @@ fn bundle(documents: &Documents, keys: &[usize], costs: &Costs) -> Vec<Load> {
 }
 
 /// Puts each bundle, longest first, into the cheapest of `count` loads that has room for it.
-fn pack(bundles: &[Load], count: usize, budget: usize) -> Option<Vec<Load>> {
+fn fill_loads(bundles: &[Load], count: usize, budget: usize) -> Option<Vec<Load>> {
     let mut loads = vec![Load::default(); count];
     let mut by_cost = BinaryHeap::from_iter((0..count).map(|load| Reverse((0, load))));
     // A load waits here from the bundle that it takes until the bundles are short enough again.

@@ -14,8 +14,8 @@ use crate::{Device, Error, Result};
 pub(super) fn all_gather<const N: usize>(link: &Link, own: [u8; N]) -> Result<Vec<[u8; N]>> {
     let mut values = vec![own; link.members.len()];
     let staging = Staging::new(&link.device, values.as_flattened())?;
-    let message = |peer: usize, slot: usize| {
-        let address = staging.buffer.address() + (slot * N) as u64;
+    let message = |peer: usize, index: usize| {
+        let address = staging.buffer.address() + (index * N) as u64;
         Message { peer, address, bytes: N, device: &link.device, stream: staging.stream }
     };
     let peers = (0..values.len()).filter(|&peer| peer != link.rank);

@@ -22,7 +22,7 @@ pub struct Threads {
     member: Arc<Member>,
     rank: usize,
     /// Where each rank of the group sits in the room.
-    seats: Arc<[usize]>,
+    endpoints: Arc<[usize]>,
 }
 
 impl Threads {
@@ -35,8 +35,9 @@ impl Threads {
     pub fn with_deadline(ranks: usize, deadline: Duration) -> Result<Vec<Self>> {
         failure::check_deadline(deadline)?;
         limits::check_rank_count("ranks", ranks)?;
-        let (room, seats) = (Room::new(deadline), Arc::from_iter(0..ranks));
-        let join = |rank| Self { member: Member::new(&room, rank), rank, seats: seats.clone() };
+        let (room, endpoints) = (Room::new(deadline), Arc::from_iter(0..ranks));
+        let join =
+            |rank| Self { member: Member::new(&room, rank), rank, endpoints: endpoints.clone() };
         Ok((0..ranks).map(join).collect())
     }
 
@@ -46,20 +47,22 @@ impl Threads {
     /// unsplit communicator does.
     pub fn split(&self, group: usize) -> Result<Self> {
         let member = Member::new(&self.member.room, self.member.world_rank);
-        let all = self.all_gather([group, member.seat]).inspect_err(|cause| self.abort(cause))?;
-        let seats = all.iter().filter(|[theirs, _]| *theirs == group).map(|&[_, seat]| seat);
+        let all =
+            self.all_gather([group, member.endpoint]).inspect_err(|cause| self.abort(cause))?;
+        let endpoints =
+            all.iter().filter(|[theirs, _]| *theirs == group).map(|&[_, endpoint]| endpoint);
         let rank = all[..self.rank].iter().filter(|[theirs, _]| *theirs == group).count();
-        Ok(Self { member, rank, seats: seats.collect() })
+        Ok(Self { member, rank, endpoints: endpoints.collect() })
     }
 
     /// Each rank's pair, by way of rank 0.
     fn all_gather(&self, mine: [usize; 2]) -> Result<Vec<[usize; 2]>> {
         const TAG: u64 = u64::from_be_bytes(*b"split...");
-        let pack = |pairs: &[[usize; 2]]| {
+        let to_tensor = |pairs: &[[usize; 2]]| {
             let words = bytemuck::cast_slice::<_, f32>(pairs);
             Tensor::from_slice(&Device::cpu(), words, [words.len()])
         };
-        let unpack = |tensor: &Tensor| {
+        let from_tensor = |tensor: &Tensor| {
             let mut pairs = vec![mine; tensor.shape()[0] * size_of::<f32>() / size_of_val(&mine)];
             bytemuck::cast_slice_mut(&mut pairs).copy_from_slice(&tensor.to_vec::<f32>()?);
             Ok(pairs)
@@ -69,17 +72,17 @@ impl Threads {
             self.exchange(Exchange::new(TAG, Vec::new(), vec![Incoming::new(peer, tensor)?]))
         };
         if self.rank > 0 {
-            let mut all = pack(&vec![mine; self.size()])?;
-            send(vec![Outgoing::new(0, &pack(&[mine])?)?])?;
+            let mut all = to_tensor(&vec![mine; self.size()])?;
+            send(vec![Outgoing::new(0, &to_tensor(&[mine])?)?])?;
             receive(0, &mut all)?;
-            return unpack(&all);
+            return from_tensor(&all);
         }
-        let (mut all, mut theirs) = (vec![mine], pack(&[mine])?);
+        let (mut all, mut theirs) = (vec![mine], to_tensor(&[mine])?);
         for peer in 1..self.size() {
             receive(peer, &mut theirs)?;
-            all.extend(unpack(&theirs)?);
+            all.extend(from_tensor(&theirs)?);
         }
-        let table = pack(&all)?;
+        let table = to_tensor(&all)?;
         let sends = (1..self.size()).map(|peer| Outgoing::new(peer, &table));
         send(sends.collect::<Result<_>>()?).map(|()| all)
     }
@@ -143,14 +146,14 @@ impl Communicator for Threads {
     }
 
     fn size(&self) -> usize {
-        self.seats.len()
+        self.endpoints.len()
     }
 
     fn exchange(&self, mut exchange: Exchange<'_>) -> Result<()> {
         let outcome = failure::check_messages(&exchange, self).and_then(|()| {
             let sends = exchange.sends.iter_mut().map(|outgoing| &mut outgoing.0);
             let receives = exchange.receives.iter_mut().map(|incoming| &mut incoming.0);
-            sends.chain(receives).for_each(|message| message.peer = self.seats[message.peer]);
+            sends.chain(receives).for_each(|message| message.peer = self.endpoints[message.peer]);
             self.member.exchange(exchange)
         });
         outcome.inspect_err(|cause| self.abort(cause))

@@ -1,6 +1,6 @@
 //! Where the threads of one world, and of all groups split from it, meet.
 //!
-//! A rank has a seat for each of its groups, and here a message's peer is a seat.
+//! A rank has an endpoint for each of its groups, and here a message's peer is an endpoint.
 //!
 //! A sender lends its memory by posting an [`Offer`]. The receiver copies from it on its own
 //! stream, and the sender's stream then waits for that copy. Threads wait for each other, but never
@@ -22,29 +22,29 @@ pub(super) struct Room {
     board: Mutex<Board>,
 }
 
-/// Holds a seat until it is dropped.
+/// Holds an endpoint until it is dropped.
 pub(super) struct Member {
     pub room: Arc<Room>,
-    pub seat: usize,
+    pub endpoint: usize,
     /// In the first, unsplit communicator. Errors name this rank.
     pub world_rank: usize,
-    bell: Arc<Condvar>,
+    wakeup: Arc<Condvar>,
 }
 
 #[derive(Default)]
 struct Board {
-    seats: Vec<Seat>,
+    endpoints: Vec<Endpoint>,
     failure: Option<Failure>,
 }
 
 #[derive(Default)]
-struct Seat {
+struct Endpoint {
     world_rank: usize,
-    /// One for each seat, so that a message wakes only its receiver.
-    bell: Arc<Condvar>,
+    /// One for each endpoint, so that a message wakes only its receiver.
+    wakeup: Arc<Condvar>,
     /// The sends of the exchange in progress, if there is one, in the order of their receivers.
     offers: Option<Vec<Offer>>,
-    /// The seat that this one sleeps on.
+    /// The endpoint that this one sleeps on.
     awaits: Option<usize>,
     has_left: bool,
 }
@@ -62,7 +62,7 @@ struct Offer {
 enum OfferState {
     Open,
     /// The receiver is enqueuing its copy, so the offer cannot be retracted.
-    Claimed,
+    Borrowed,
     /// Holds the end of the copy, if one is still in a stream.
     Returned(Option<Marker>),
 }
@@ -86,23 +86,32 @@ impl Room {
         self.board.lock().failure.as_ref().map(|failure| failure.witness)
     }
 
-    /// Makes a rank leave all its seats.
+    /// Makes a rank leave all its endpoints.
     pub fn dismiss(&self, world_rank: usize) {
         let mut board = self.board.lock();
-        for seat in 0..board.seats.len() {
-            if board.seats[seat].world_rank == world_rank {
-                board.vacate(seat);
+        for endpoint in 0..board.endpoints.len() {
+            if board.endpoints[endpoint].world_rank == world_rank {
+                board.leave(endpoint);
             }
         }
     }
 }
 
 impl Member {
-    /// Takes the next seat.
+    /// Takes the next endpoint.
     pub fn new(room: &Arc<Room>, world_rank: usize) -> Arc<Self> {
-        let (mut board, bell) = (room.board.lock(), Arc::<Condvar>::default());
-        board.seats.push(Seat { world_rank, bell: bell.clone(), ..Seat::default() });
-        Arc::new(Self { room: room.clone(), seat: board.seats.len() - 1, world_rank, bell })
+        let (mut board, wakeup) = (room.board.lock(), Arc::<Condvar>::default());
+        board.endpoints.push(Endpoint {
+            world_rank,
+            wakeup: wakeup.clone(),
+            ..Endpoint::default()
+        });
+        Arc::new(Self {
+            room: room.clone(),
+            endpoint: board.endpoints.len() - 1,
+            world_rank,
+            wakeup,
+        })
     }
 
     pub fn exchange(&self, mut exchange: Exchange<'_>) -> Result<()> {
@@ -115,7 +124,7 @@ impl Member {
         }
         for (index, outgoing) in exchange.sends.iter().enumerate() {
             drop(self.wait_for(outgoing.peer, started, |board| {
-                let state = &board.offers(self.seat)[index].state;
+                let state = &board.offers(self.endpoint)[index].state;
                 matches!(state, OfferState::Returned(_)).then_some(())
             })?);
         }
@@ -140,12 +149,12 @@ impl Member {
         }
         let mut board = self.room.board.lock();
         board.check(self.world_rank)?;
-        if board.seats[self.seat].offers.is_some() {
+        if board.endpoints[self.endpoint].offers.is_some() {
             return Err(failure::two_threads(self.world_rank));
         }
-        board.seats[self.seat].offers = Some(offers);
+        board.endpoints[self.endpoint].offers = Some(offers);
         for outgoing in &exchange.sends {
-            board.wake(outgoing.peer, self.seat);
+            board.wake(outgoing.peer, self.endpoint);
         }
         Ok(Loan { member: self, sends: &exchange.sends })
     }
@@ -153,23 +162,23 @@ impl Member {
     fn receive(&self, incoming: &Incoming<'_>, tag: u64, started: Instant) -> Result<()> {
         let (sender, stream, runtime) = (incoming.peer, incoming.stream, &incoming.device.runtime);
         let (mut board, index) =
-            self.wait_for(sender, started, |board| board.next_offer(sender, self.seat))?;
-        let rank = board.seats[sender].world_rank;
+            self.wait_for(sender, started, |board| board.next_offer(sender, self.endpoint))?;
+        let rank = board.endpoints[sender].world_rank;
         let offer = &mut board.offers(sender)[index];
         offer.check(incoming, tag).map_err(|about| Error::Disagreement { rank, about })?;
-        offer.state = OfferState::Claimed;
+        offer.state = OfferState::Borrowed;
         let (source, written) = (offer.address, offer.written.event());
         drop(board);
 
-        let mut claim = Claim { member: self, sender, index, copied: None };
+        let mut borrow = Borrow { member: self, sender, index, copied: None };
         runtime.wait(stream, written)?;
         // SAFETY: sizes and kinds of device agree. The source is complete after `written`, and its
-        // owner's stream goes no further until the copy that `claim` reports has run.
+        // owner's stream goes no further until the copy that `borrow` reports has run.
         unsafe { runtime.copy(stream, incoming.address, source, incoming.bytes)? };
         // Without an event to hand back, only a finished copy is safe for the sender.
         let copied =
             Marker::record(runtime, stream).inspect_err(|_| _ = runtime.synchronize(stream));
-        claim.copied = Some(copied?);
+        borrow.copied = Some(copied?);
         Ok(())
     }
 
@@ -189,23 +198,27 @@ impl Member {
             }
             let time_left = deadline.saturating_sub(started.elapsed());
             // Whoever `peer` in turn sleeps on is the one to blame.
-            let chain = std::iter::successors(Some(peer), |&seat| board.seats[seat].awaits);
+            let chain =
+                std::iter::successors(Some(peer), |&endpoint| board.endpoints[endpoint].awaits);
             let last = chain.last().unwrap_or(peer);
-            let cause = match board.seats[last] {
-                _ if last == self.seat => {
+            let cause = match board.endpoints[last] {
+                _ if last == self.endpoint => {
                     let about = "the order of calls: each waits for the other".into();
-                    return Err(Error::Disagreement { rank: board.seats[peer].world_rank, about });
+                    return Err(Error::Disagreement {
+                        rank: board.endpoints[peer].world_rank,
+                        about,
+                    });
                 }
-                Seat { has_left: true, world_rank, .. } => {
+                Endpoint { has_left: true, world_rank, .. } => {
                     failure::of_rank(world_rank, &failure::LEFT)
                 }
-                Seat { world_rank, .. } if time_left.is_zero() => {
+                Endpoint { world_rank, .. } if time_left.is_zero() => {
                     failure::timeout([world_rank], deadline)
                 }
                 _ => {
-                    board.seats[self.seat].awaits = Some(peer);
-                    self.bell.wait_for(&mut board, time_left);
-                    board.seats[self.seat].awaits = None;
+                    board.endpoints[self.endpoint].awaits = Some(peer);
+                    self.wakeup.wait_for(&mut board, time_left);
+                    board.endpoints[self.endpoint].awaits = None;
                     continue;
                 }
             };
@@ -232,7 +245,7 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.room.board.lock().vacate(self.seat);
+        self.room.board.lock().leave(self.endpoint);
     }
 }
 
@@ -248,25 +261,25 @@ impl Board {
     fn fail(&mut self, failure: Failure) {
         if self.failure.is_none() {
             self.failure = Some(failure);
-            self.seats.iter().for_each(|seat| _ = seat.bell.notify_all());
+            self.endpoints.iter().for_each(|endpoint| _ = endpoint.wakeup.notify_all());
         }
     }
 
     /// Wakes `sleeper` if it sleeps on `waker`. Nothing that `waker` did matters to it otherwise.
     fn wake(&mut self, sleeper: usize, waker: usize) {
-        if self.seats[sleeper].awaits.take_if(|awaited| *awaited == waker).is_some() {
-            self.seats[sleeper].bell.notify_all();
+        if self.endpoints[sleeper].awaits.take_if(|awaited| *awaited == waker).is_some() {
+            self.endpoints[sleeper].wakeup.notify_all();
         }
     }
 
-    fn vacate(&mut self, seat: usize) {
-        if !std::mem::replace(&mut self.seats[seat].has_left, true) {
-            (0..self.seats.len()).for_each(|sleeper| self.wake(sleeper, seat));
+    fn leave(&mut self, endpoint: usize) {
+        if !std::mem::replace(&mut self.endpoints[endpoint].has_left, true) {
+            (0..self.endpoints.len()).for_each(|sleeper| self.wake(sleeper, endpoint));
         }
     }
 
-    fn offers(&mut self, seat: usize) -> &mut [Offer] {
-        self.seats[seat].offers.as_deref_mut().unwrap_or_default()
+    fn offers(&mut self, endpoint: usize) -> &mut [Offer] {
+        self.endpoints[endpoint].offers.as_deref_mut().unwrap_or_default()
     }
 
     fn next_offer(&mut self, from: usize, to: usize) -> Option<usize> {
@@ -296,7 +309,7 @@ impl Offer {
     }
 }
 
-/// Takes a seat's offers back, however its exchange ends.
+/// Takes an endpoint's offers back, however its exchange ends.
 struct Loan<'a> {
     member: &'a Member,
     sends: &'a [Outgoing<'a>],
@@ -304,15 +317,17 @@ struct Loan<'a> {
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        let Member { seat, room, bell, .. } = self.member;
+        let Member { endpoint, room, wakeup, .. } = self.member;
         let mut board = room.board.lock();
-        // No deadline is needed: the holder of a claim waits for nobody.
-        let is_claimed = |offer: &&Offer| matches!(offer.state, OfferState::Claimed);
-        while let Some(holder) = board.offers(*seat).iter().find(is_claimed).map(|offer| offer.to) {
-            board.seats[*seat].awaits = Some(holder);
-            bell.wait(&mut board);
+        // No deadline is needed: the holder of a borrow waits for nobody.
+        let is_borrowed = |offer: &&Offer| matches!(offer.state, OfferState::Borrowed);
+        while let Some(holder) =
+            board.offers(*endpoint).iter().find(is_borrowed).map(|offer| offer.to)
+        {
+            board.endpoints[*endpoint].awaits = Some(holder);
+            wakeup.wait(&mut board);
         }
-        let offers = board.seats[*seat].offers.take().unwrap_or_default();
+        let offers = board.endpoints[*endpoint].offers.take().unwrap_or_default();
         drop(board);
         for (offer, outgoing) in offers.iter().zip(self.sends) {
             if let OfferState::Returned(Some(copied)) = &offer.state
@@ -326,17 +341,17 @@ impl Drop for Loan<'_> {
 }
 
 /// Returns an offer to its sender, however the copy ends.
-struct Claim<'a> {
+struct Borrow<'a> {
     member: &'a Member,
     sender: usize,
     index: usize,
     copied: Option<Marker>,
 }
 
-impl Drop for Claim<'_> {
+impl Drop for Borrow<'_> {
     fn drop(&mut self) {
         let mut board = self.member.room.board.lock();
         board.offers(self.sender)[self.index].state = OfferState::Returned(self.copied.take());
-        board.wake(self.sender, self.member.seat);
+        board.wake(self.sender, self.member.endpoint);
     }
 }

@@ -1,7 +1,7 @@
 //! The backward pass, in five products.
 //!
-//! A panel's dQ is its thread's alone. Its shares of dK and dV join sums in the scratch, chunk by
-//! chunk, in the order in which panels are claimed.
+//! A panel's dQ is its thread's alone. Its shares of dK and dV join sums in the scratch, tile by
+//! tile, in the order in which panels are taken.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use super::rowwise;
 use super::scores::Scores;
 use super::tiling::{Patch, Task, Tiling};
 use super::vector::{self, RowMath};
-use super::work::{Turns, share};
+use super::work::{Sequencer, share};
 use crate::DType;
 use crate::device::kernels::{Backward, Problem, RowCopy};
 use crate::device::raw::Raw;
@@ -39,23 +39,23 @@ pub(super) unsafe fn run(tiling: &Tiling, launch: &Backward) {
     // SAFETY: each is an output of the launch, or lies in its scratch.
     sums.iter().for_each(|&sums| unsafe { rowwise::fill(sums.into(), sums.rows, 0.0) });
 
-    let cells = tiling.chunk_count(operands.block);
-    let turns = Vec::from_iter((0..cells * d_k.heads).map(|_| Turns::default()));
-    let mut issued = vec![0; turns.len()];
+    let cells = tiling.tile_count(operands.block);
+    let sequencers = Vec::from_iter((0..cells * d_k.heads).map(|_| Sequencer::default()));
+    let mut issued = vec![0; sequencers.len()];
     let tasks = tiling.tasks(operands).map(|task| {
-        let tickets = task.chunks().map(|chunk| {
-            let cell = task.kv_head * cells + chunk;
+        let numbers = task.tiles().map(|tile| {
+            let cell = task.kv_head * cells + tile;
             issued[cell] += 1;
-            (&turns[cell], issued[cell] - 1)
+            (&sequencers[cell], issued[cell] - 1)
         });
-        (task, Vec::from_iter(tickets))
+        (task, Vec::from_iter(numbers))
     });
     let math = vector::detect();
     share(
         tasks,
         || Worker::new(tiling, launch, &*math, sums),
         // SAFETY: the launch is valid, each task runs once, and a cell's keys have one queue.
-        |worker, (task, tickets)| unsafe { worker.differentiate(task, &tickets) },
+        |worker, (task, numbers)| unsafe { worker.differentiate(task, &numbers) },
     );
 
     for (sums, result) in sums.into_iter().zip([*d_k, *d_v]).filter(|(sums, result)| sums != result)
@@ -103,7 +103,7 @@ impl<'a> Worker<'a> {
         sums: [Raw; 2],
     ) -> Self {
         let Problem { qk_dim, v_dim, .. } = tiling.problem;
-        let (rows, keys) = (tiling.panel_rows(), tiling.chunk_keys(launch.operands.block));
+        let (rows, keys) = (tiling.panel_rows(), tiling.tile_keys(launch.operands.block));
         Self {
             tiling,
             launch,
@@ -124,22 +124,22 @@ impl<'a> Worker<'a> {
 
     /// # Safety
     /// The launch is valid, `task` is one of its tasks, and no other thread runs it. There is a
-    /// ticket for each chunk, in a queue that all who add to the chunk's sums use.
-    unsafe fn differentiate(&mut self, task: Task<'_>, tickets: &[(&Turns, usize)]) {
+    /// number for each tile, in a queue that all who add to the tile's sums use.
+    unsafe fn differentiate(&mut self, task: Task<'_>, numbers: &[(&Sequencer, usize)]) {
         let (tiling, route) = (self.tiling, self.tiling.route(task));
         // SAFETY: the caller's promise is that of each step.
         unsafe {
             self.scores.load_panel(task);
             self.resume(task);
-            for ((chunk, patches), &(turns, ticket)) in tiling.steps(task, &route).zip(tickets) {
-                self.scores.load_chunk(task, &chunk);
-                self.v_transposed.transpose_from(&self.scores.v, chunk.len());
-                self.d_k.clear(chunk.len());
-                self.d_v.clear(chunk.len());
+            for ((tile, patches), &(sequencer, number)) in tiling.steps(task, &route).zip(numbers) {
+                self.scores.load_tile(task, &tile);
+                self.v_transposed.transpose_from(&self.scores.v, tile.len());
+                self.d_k.clear(tile.len());
+                self.d_v.clear(tile.len());
                 for patch in patches {
                     self.add_patch(task, &patch);
                 }
-                turns.in_turn(ticket, || self.add_to_sums(task, &chunk));
+                sequencer.run_in_order(number, || self.add_to_sums(task, &tile));
             }
             for (row, (query, head)) in task.rows() {
                 for target in [Some(&self.launch.d_q), self.carried.as_ref()].into_iter().flatten()
@@ -190,7 +190,7 @@ impl<'a> Worker<'a> {
         let (own_rows, d_out) = (0..rows.len(), self.d_out.rows(rows));
         self.scores.multiply(patch);
         let v = self.v_transposed.columns(lines);
-        self.d_scores.part_mut(&own_rows, lines).set_product(1.0, d_out, v);
+        self.d_scores.submatrix_mut(&own_rows, lines).set_product(1.0, d_out, v);
 
         let is_own_result = self.launch.delta_from.is_some_and(|from| from.remainder.is_some());
         for index in rows.clone() {
@@ -220,17 +220,17 @@ impl<'a> Worker<'a> {
 
         let (Scores { q, k, .. }, scale) = (&self.scores, self.tiling.problem.scale);
         let (probabilities, d_scores) =
-            (self.scores.values(patch), self.d_scores.part(&own_rows, columns));
+            (self.scores.values(patch), self.d_scores.submatrix(&own_rows, columns));
         self.d_v.rows_mut(columns).add_product(1.0, probabilities.transposed(), d_out);
         self.d_k.rows_mut(columns).add_product(scale, d_scores.transposed(), q.rows(rows));
         self.d_q.rows_mut(rows).add_product(scale, d_scores, k.rows(columns));
     }
 
-    unsafe fn add_to_sums(&mut self, task: Task<'_>, chunk: &Range<usize>) {
+    unsafe fn add_to_sums(&mut self, task: Task<'_>, tile: &Range<usize>) {
         for (sums, share) in self.sums.iter().zip([&self.d_k, &self.d_v]) {
-            for (row, key) in chunk.clone().enumerate() {
+            for (row, key) in tile.clone().enumerate() {
                 let spare = &mut self.spare[..sums.dim];
-                // SAFETY: it is this task's turn at the chunk.
+                // SAFETY: it is this task's turn at the tile.
                 unsafe { add(sums, key, task.kv_head, share.row(row), spare) };
             }
         }

@@ -1,4 +1,4 @@
-//! The forward pass: an online softmax over each panel's chunks.
+//! The forward pass: an online softmax over each panel's tiles.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -65,8 +65,8 @@ impl<'a> Worker<'a> {
         unsafe {
             self.scores.load_panel(task);
             self.resume(task);
-            for (chunk, patches) in tiling.steps(task, &route) {
-                self.scores.load_chunk(task, &chunk);
+            for (tile, patches) in tiling.steps(task, &route) {
+                self.scores.load_tile(task, &tile);
                 for patch in patches {
                     self.add_patch(task, &patch);
                 }
@@ -147,7 +147,7 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// Adding 0 turns -0 into +0, or the order of threads could decide the sign.
+/// Adding 0 sequencers -0 into +0, or the order of threads could decide the sign.
 fn raise(bits: &AtomicU32, to: f32) {
     let raised = |bits| (to > f32::from_bits(bits)).then_some((to + 0.0).to_bits());
     // An error only says that it was high enough.

@@ -18,14 +18,14 @@ pub(super) struct Matrix {
 
 /// A rectangle of a [`Matrix`], perhaps transposed.
 #[derive(Clone, Copy)]
-pub(super) struct Part<'a> {
+pub(super) struct Submatrix<'a> {
     values: &'a [f32],
     shape: [usize; 2],
     strides: [usize; 2],
 }
 
 /// A rectangle of a [`Matrix`] that a product goes into.
-pub(super) struct PartMut<'a> {
+pub(super) struct SubmatrixMut<'a> {
     values: &'a mut [f32],
     shape: [usize; 2],
     stride: usize,
@@ -54,36 +54,41 @@ impl Matrix {
     pub fn transpose_from(&mut self, source: &Self, rows: usize) {
         let values: &[f32] = bytemuck::cast_slice(&source.lines);
         let lines_per_row = self.stride / LINE;
-        for (index, band) in values[..rows * source.stride].chunks(LINE * source.stride).enumerate()
+        for (index, strip) in
+            values[..rows * source.stride].chunks(LINE * source.stride).enumerate()
         {
             for (column, row) in self.lines.chunks_exact_mut(lines_per_row).enumerate() {
-                let from = band.chunks_exact(source.stride).map(|row| row[column]);
+                let from = strip.chunks_exact(source.stride).map(|row| row[column]);
                 row[index].0.iter_mut().zip(from).for_each(|(to, from)| *to = from);
             }
         }
     }
 
-    pub fn part(&self, rows: &Range<usize>, columns: &Range<usize>) -> Part<'_> {
+    pub fn submatrix(&self, rows: &Range<usize>, columns: &Range<usize>) -> Submatrix<'_> {
         let values = &bytemuck::cast_slice(&self.lines)[self.extent(rows, columns)];
-        Part { values, shape: [rows.len(), columns.len()], strides: [self.stride, 1] }
+        Submatrix { values, shape: [rows.len(), columns.len()], strides: [self.stride, 1] }
     }
 
-    pub fn part_mut(&mut self, rows: &Range<usize>, columns: &Range<usize>) -> PartMut<'_> {
+    pub fn submatrix_mut(
+        &mut self,
+        rows: &Range<usize>,
+        columns: &Range<usize>,
+    ) -> SubmatrixMut<'_> {
         let extent = self.extent(rows, columns);
         let values = &mut bytemuck::cast_slice_mut(&mut self.lines)[extent];
-        PartMut { values, shape: [rows.len(), columns.len()], stride: self.stride }
+        SubmatrixMut { values, shape: [rows.len(), columns.len()], stride: self.stride }
     }
 
-    pub fn rows(&self, rows: &Range<usize>) -> Part<'_> {
-        self.part(rows, &(0..self.columns))
+    pub fn rows(&self, rows: &Range<usize>) -> Submatrix<'_> {
+        self.submatrix(rows, &(0..self.columns))
     }
 
-    pub fn rows_mut(&mut self, rows: &Range<usize>) -> PartMut<'_> {
-        self.part_mut(rows, &(0..self.columns))
+    pub fn rows_mut(&mut self, rows: &Range<usize>) -> SubmatrixMut<'_> {
+        self.submatrix_mut(rows, &(0..self.columns))
     }
 
-    pub fn columns(&self, columns: &Range<usize>) -> Part<'_> {
-        self.part(&(0..self.lines.len() * LINE / self.stride), columns)
+    pub fn columns(&self, columns: &Range<usize>) -> Submatrix<'_> {
+        self.submatrix(&(0..self.lines.len() * LINE / self.stride), columns)
     }
 
     /// From the first element of a rectangle to its last.
@@ -93,7 +98,7 @@ impl Matrix {
     }
 }
 
-impl Part<'_> {
+impl Submatrix<'_> {
     pub fn transposed(mut self) -> Self {
         self.shape.reverse();
         self.strides.reverse();
@@ -101,18 +106,18 @@ impl Part<'_> {
     }
 }
 
-impl PartMut<'_> {
+impl SubmatrixMut<'_> {
     /// `self = factor × left × right`.
-    pub fn set_product(self, factor: f32, left: Part<'_>, right: Part<'_>) {
+    pub fn set_product(self, factor: f32, left: Submatrix<'_>, right: Submatrix<'_>) {
         self.multiply(false, factor, left, right);
     }
 
     /// `self += factor × left × right`.
-    pub fn add_product(self, factor: f32, left: Part<'_>, right: Part<'_>) {
+    pub fn add_product(self, factor: f32, left: Submatrix<'_>, right: Submatrix<'_>) {
         self.multiply(true, factor, left, right);
     }
 
-    fn multiply(self, accumulate: bool, factor: f32, left: Part<'_>, right: Part<'_>) {
+    fn multiply(self, accumulate: bool, factor: f32, left: Submatrix<'_>, right: Submatrix<'_>) {
         let ([rows, columns], depth) = (self.shape, left.shape[1]);
         assert!(left.shape[0] == rows && right.shape == [depth, columns]);
         // SAFETY: the shapes agree, and each part borrows every element of its shape.

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::matrix::{Matrix, Part};
+use super::matrix::{Matrix, Submatrix};
 use super::memory::{load, per_head, scalar};
 use super::tiling::{Patch, Task, Tiling, meeting, overlap};
 use super::vector::RowMath;
 use crate::device::kernels::{Operands, Problem};
 
-/// One thread's copy of a panel and a chunk, and the scores of a patch.
+/// One thread's copy of a panel and a tile, and the scores of a patch.
 pub(super) struct Scores<'a> {
     problem: &'a Problem,
     operands: &'a Operands,
@@ -19,8 +19,8 @@ pub(super) struct Scores<'a> {
     k_transposed: Matrix,
     /// For each head of the group, with ALiBi.
     slopes: Vec<f32>,
-    chunk: Range<usize>,
-    /// For each key of the chunk, with dropout.
+    tile: Range<usize>,
+    /// For each key of the tile, with dropout.
     key_codes: Vec<u32>,
     values: Matrix,
     cap_derivatives: Vec<f32>,
@@ -37,7 +37,7 @@ pub(super) struct Row<'a> {
 
 impl<'a> Scores<'a> {
     pub fn new(tiling: &'a Tiling, operands: &'a Operands, math: &'a dyn RowMath) -> Self {
-        let (problem, keys) = (&tiling.problem, tiling.chunk_keys(operands.block));
+        let (problem, keys) = (&tiling.problem, tiling.tile_keys(operands.block));
         Self {
             problem,
             operands,
@@ -47,7 +47,7 @@ impl<'a> Scores<'a> {
             v: Matrix::zeros(keys, problem.v_dim),
             k_transposed: Matrix::zeros(problem.qk_dim, keys),
             slopes: Vec::new(),
-            chunk: 0..0,
+            tile: 0..0,
             key_codes: Vec::new(),
             values: Matrix::zeros(tiling.patch_rows(), keys),
             cap_derivatives: vec![0.0; keys],
@@ -71,20 +71,20 @@ impl<'a> Scores<'a> {
     }
 
     /// # Safety
-    /// As for [`load_panel`](Self::load_panel), and `chunk` is one of the task's.
-    pub unsafe fn load_chunk(&mut self, task: Task<'_>, chunk: &Range<usize>) {
+    /// As for [`load_panel`](Self::load_panel), and `tile` is one of the task's.
+    pub unsafe fn load_tile(&mut self, task: Task<'_>, tile: &Range<usize>) {
         let Operands { k, v, block, dropout, .. } = self.operands;
-        for (row, key) in chunk.clone().enumerate() {
+        for (row, key) in tile.clone().enumerate() {
             // SAFETY: a task's keys and KV head are within k and v.
             unsafe {
                 load(k, key, task.kv_head, self.k.row_mut(row));
                 load(v, key, task.kv_head, self.v.row_mut(row));
             }
         }
-        self.k_transposed.transpose_from(&self.k, chunk.len());
-        self.chunk = chunk.clone();
+        self.k_transposed.transpose_from(&self.k, tile.len());
+        self.tile = tile.clone();
         if let Some(dropout) = dropout {
-            let tokens = &self.problem.blocks[*block].tokens[chunk.clone()];
+            let tokens = &self.problem.blocks[*block].tokens[tile.clone()];
             self.key_codes = tokens.iter().map(|key| dropout.key_code(key.index)).collect();
         }
     }
@@ -92,7 +92,7 @@ impl<'a> Scores<'a> {
     /// Multiplies q and k. Each row then needs [`finish_row`](Self::finish_row).
     pub fn multiply(&mut self, patch: &Patch<'_>) {
         let (q, k) = (self.q.rows(&patch.rows), self.k_transposed.columns(&patch.lines));
-        let scores = self.values.part_mut(&(0..patch.rows.len()), &patch.lines);
+        let scores = self.values.submatrix_mut(&(0..patch.rows.len()), &patch.lines);
         scores.set_product(self.problem.scale, q, k);
     }
 
@@ -108,7 +108,7 @@ impl<'a> Scores<'a> {
             &*derivatives
         });
         if let Some(&slope) = self.slopes.get(row % task.group) {
-            let keys = &self.problem.blocks[self.operands.block].tokens[self.chunk.clone()];
+            let keys = &self.problem.blocks[self.operands.block].tokens[self.tile.clone()];
             let (query, keys) = (self.problem.tokens[query], &keys[columns.clone()]);
             self.math.alibi(&mut scores[columns.clone()], slope, query, keys);
         }
@@ -121,17 +121,17 @@ impl<'a> Scores<'a> {
         });
 
         let mut hidden_from = lines.start;
-        for sight in meeting(patch.sights_of(query), &self.chunk) {
-            let seen = overlap(&sight.keys, &self.chunk);
-            scores[hidden_from..seen.start - self.chunk.start].fill(f32::NEG_INFINITY);
-            hidden_from = seen.end - self.chunk.start;
+        for sight in meeting(patch.sights_of(query), &self.tile) {
+            let seen = overlap(&sight.keys, &self.tile);
+            scores[hidden_from..seen.start - self.tile.start].fill(f32::NEG_INFINITY);
+            hidden_from = seen.end - self.tile.start;
         }
         scores[hidden_from..lines.end].fill(f32::NEG_INFINITY);
         Row { scores: &mut scores[lines.clone()], cap_derivatives, dropout_factors }
     }
 
     /// What the patch's rows hold now.
-    pub fn values(&self, patch: &Patch<'_>) -> Part<'_> {
-        self.values.part(&(0..patch.rows.len()), &patch.columns)
+    pub fn values(&self, patch: &Patch<'_>) -> Submatrix<'_> {
+        self.values.submatrix(&(0..patch.rows.len()), &patch.columns)
     }
 }

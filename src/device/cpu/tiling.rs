@@ -1,11 +1,11 @@
 //! How a problem is cut into work.
 //!
 //! A thread takes one *panel* of queries for one KV head; its rows are those queries times the
-//! group's heads. It loads the keys that the panel sees one *chunk* at a time, and multiplies in
-//! *patches*: a few of the rows with just the keys of the chunk that they see. No size depends on
+//! group's heads. It loads the keys that the panel sees one *tile* at a time, and multiplies in
+//! *patches*: a few of the rows with just the keys of the tile that they see. No size depends on
 //! the number of threads, so neither does any sum.
 //!
-//! Chunks and patches are counted from their document's start, and end with it. So a document is
+//! Tiles and patches are counted from their document's start, and end with it. So a document is
 //! multiplied in the same way wherever it lies, and never with another's numbers, not even by 0.
 
 use std::ops::Range;
@@ -17,14 +17,14 @@ use crate::device::raw::Raw;
 use crate::plan::span::Span;
 use crate::rows::Rows;
 
-/// Enough rows to repay loading and transposing a chunk.
+/// Enough rows to repay loading and transposing a tile.
 const PANEL_ROWS: usize = 1024;
 /// Few enough rows to follow a causal edge closely.
 const PATCH_ROWS: usize = 96;
 /// Products over fewer rows cost more to start than they save.
 const LEAST_PATCH_ROWS: usize = 12;
-/// Keeps a chunk and a patch's scores in the second-level cache.
-const CHUNK_KEYS: usize = 256;
+/// Keeps a tile and a patch's scores in the second-level cache.
+const TILE_KEYS: usize = 256;
 
 pub(super) struct Tiling {
     pub problem: Problem,
@@ -38,8 +38,8 @@ pub(super) struct Tiling {
 
 /// One block's share of the work.
 struct Cut {
-    /// The keys of each chunk, ascending.
-    chunks: Vec<Range<u32>>,
+    /// The keys of each tile, ascending.
+    tiles: Vec<Range<u32>>,
     panels: Vec<Panel>,
 }
 
@@ -51,8 +51,8 @@ struct Panel {
     starts: Vec<u32>,
     /// Those of the block's spans that cross the panel.
     spans: Vec<u32>,
-    /// The chunks that it sees.
-    chunks: Rows,
+    /// The tiles that it sees.
+    tiles: Rows,
 }
 
 #[derive(Clone, Copy)]
@@ -67,19 +67,19 @@ pub(super) struct Task<'a> {
 pub(super) struct Sight {
     pub query: usize,
     pub keys: Range<usize>,
-    /// The chunks that they are in.
-    chunks: Range<u32>,
+    /// The tiles that they are in.
+    tiles: Range<u32>,
 }
 
 /// A panel's work, in order.
 pub(super) struct Route {
     /// Sorted by query, then by key.
     sights: Vec<Sight>,
-    /// For each patch, its chunk and its part of the sights. Sorted.
+    /// For each patch, its tile and its part of the sights. Sorted.
     patches: Vec<(u32, Range<usize>)>,
 }
 
-/// A rectangle of scores. Rows count from the panel's first, and columns from the chunk's.
+/// A rectangle of scores. Rows count from the panel's first, and columns from the tile's.
 pub(super) struct Patch<'a> {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
@@ -112,13 +112,13 @@ impl Tiling {
         self.patch_queries.min(self.problem.queries) * self.problem.group
     }
 
-    /// The most keys in a chunk of `block`, in whole cache lines.
-    pub fn chunk_keys(&self, block: usize) -> usize {
-        self.problem.blocks[block].keys.min(CHUNK_KEYS).next_multiple_of(LINE)
+    /// The most keys in a tile of `block`, in whole cache lines.
+    pub fn tile_keys(&self, block: usize) -> usize {
+        self.problem.blocks[block].keys.min(TILE_KEYS).next_multiple_of(LINE)
     }
 
-    pub fn chunk_count(&self, block: usize) -> usize {
-        self.cuts[block].chunks.len()
+    pub fn tile_count(&self, block: usize) -> usize {
+        self.cuts[block].tiles.len()
     }
 
     /// A launch's work. Late queries come first, since causal masks make them the longest.
@@ -134,10 +134,10 @@ impl Tiling {
         let (panel, spans) = (task.panel, &self.problem.blocks[task.block].visibility.by_query);
         let mut sights = Vec::with_capacity(panel.queries.len());
         for span in panel.spans.iter().map(|&index| &spans[index as usize]) {
-            let chunks_of = self.cuts[task.block].chunks_of(span);
+            let tiles_of = self.cuts[task.block].tiles_of(span);
             sights.extend(overlap(&widen(&span.rows), &panel.queries).map(|query| {
                 let keys = span.interval(query as u32);
-                Sight { query, keys: widen(&keys), chunks: chunks_of(keys) }
+                Sight { query, keys: widen(&keys), tiles: tiles_of(keys) }
             }));
         }
         sights.sort_by_key(|sight| (sight.query, sight.keys.start));
@@ -146,13 +146,13 @@ impl Tiling {
         let mut first = 0;
         while first < sights.len() {
             let strip = first..first + self.strip_length(panel, &sights[first..]);
-            let seen = sights[strip.clone()].iter().map(|sight| sight.chunks.clone());
+            let seen = sights[strip.clone()].iter().map(|sight| sight.tiles.clone());
             patches.extend(
-                Rows::union(seen.collect()).iter().map(|chunk| (chunk as u32, strip.clone())),
+                Rows::union(seen.collect()).iter().map(|tile| (tile as u32, strip.clone())),
             );
             first = strip.end;
         }
-        patches.sort_by_key(|&(chunk, _)| chunk);
+        patches.sort_by_key(|&(tile, _)| tile);
         Route { sights, patches }
     }
 
@@ -172,23 +172,23 @@ impl Tiling {
         sights.windows(2).position(ends_between).map_or(sights.len(), |last| last + 1)
     }
 
-    /// The keys of each of the task's [chunks](Task::chunks), and the patches in which it meets them.
+    /// The keys of each of the task's [tiles](Task::tiles), and the patches in which it meets them.
     pub fn steps<'a>(
         &'a self,
         task: Task<'a>,
         route: &'a Route,
     ) -> impl Iterator<Item = (Range<usize>, impl Iterator<Item = Patch<'a>>)> {
         route.patches.chunk_by(|a, b| a.0 == b.0).map(move |patches| {
-            let chunk = widen(&self.cuts[task.block].chunks[patches[0].0 as usize]);
+            let tile = widen(&self.cuts[task.block].tiles[patches[0].0 as usize]);
             let strips = patches.iter().map(|(_, strip)| &route.sights[strip.clone()]);
-            (chunk.clone(), strips.filter_map(move |sights| task.patch(sights, &chunk)))
+            (tile.clone(), strips.filter_map(move |sights| task.patch(sights, &tile)))
         })
     }
 
     /// Whether `query`, one of the patch's, sees no key of any other patch or block.
     pub fn sees_only(&self, patch: &Patch<'_>, query: usize) -> bool {
         let is_revisited = || self.revisited.count_below(query as u32).grows;
-        matches!(patch.sights_of(query), [sight] if sight.chunks.len() == 1) && !is_revisited()
+        matches!(patch.sights_of(query), [sight] if sight.tiles.len() == 1) && !is_revisited()
     }
 
     /// The scratch that carries the f32 sums of out or dQ from block to block.
@@ -206,15 +206,15 @@ impl Tiling {
 
 impl Cut {
     fn new(block: &KeyBlock, samples: &[Range<u32>], panel_queries: usize) -> Self {
-        let chunks = block.documents.iter().flat_map(|keys| pieces(keys.clone(), CHUNK_KEYS));
-        let mut cut = Self { chunks: chunks.collect(), panels: Vec::new() };
+        let tiles = block.documents.iter().flat_map(|keys| split(keys.clone(), TILE_KEYS));
+        let mut cut = Self { tiles: tiles.collect(), panels: Vec::new() };
         let mut starts = document_starts(block).into_iter().peekable();
         for sample in samples {
             let mut start = sample.start;
             while start < sample.end {
                 while starts.next_if(|&next| next <= start).is_some() {}
                 let end = starts.peek().map_or(sample.end, |&next| next.min(sample.end));
-                pieces(start..end, panel_queries)
+                split(start..end, panel_queries)
                     .for_each(|queries| cut.push(queries, panel_queries));
                 start = end;
             }
@@ -235,11 +235,11 @@ impl Cut {
             let Panel { queries, spans: crossing, .. } = &cut.panels[at];
             let seen = crossing.iter().map(|&index| {
                 let span = &spans[index as usize];
-                cut.chunks_of(span)(
+                cut.tiles_of(span)(
                     span.within(&(queries.start as u32..queries.end as u32)).columns(),
                 )
             });
-            cut.panels[at].chunks = Rows::union(seen.collect());
+            cut.panels[at].tiles = Rows::union(seen.collect());
         }
         cut
     }
@@ -258,12 +258,12 @@ impl Cut {
         }
     }
 
-    /// Finds the chunks of any keys that `span` meets.
-    fn chunks_of(&self, span: &Span) -> impl Fn(Range<u32>) -> Range<u32> + use<> {
-        let first = self.chunks.partition_point(|chunk| chunk.end <= span.start.column);
-        let origin = self.chunks[first].start;
-        let chunk = move |key: u32| first as u32 + (key - origin) / CHUNK_KEYS as u32;
-        move |keys| chunk(keys.start)..chunk(keys.end - 1) + 1
+    /// Finds the tiles of any keys that `span` meets.
+    fn tiles_of(&self, span: &Span) -> impl Fn(Range<u32>) -> Range<u32> + use<> {
+        let first = self.tiles.partition_point(|tile| tile.end <= span.start.column);
+        let first_key = self.tiles[first].start;
+        let tile = move |key: u32| first as u32 + (key - first_key) / TILE_KEYS as u32;
+        move |keys| tile(keys.start)..tile(keys.end - 1) + 1
     }
 }
 
@@ -280,7 +280,7 @@ fn document_starts(block: &KeyBlock) -> Vec<u32> {
     starts
 }
 
-fn pieces(rows: Range<u32>, size: usize) -> impl Iterator<Item = Range<u32>> {
+fn split(rows: Range<u32>, size: usize) -> impl Iterator<Item = Range<u32>> {
     rows.clone().step_by(size).map(move |start| start..rows.end.min(start + size as u32))
 }
 
@@ -295,12 +295,12 @@ impl Task<'_> {
         (0..self.panel.queries.len() * self.group).map(|row| (row, self.locate(row)))
     }
 
-    /// The index of each chunk that the panel sees, ascending.
-    pub fn chunks(&self) -> impl Iterator<Item = usize> {
-        self.panel.chunks.iter()
+    /// The index of each tile that the panel sees, ascending.
+    pub fn tiles(&self) -> impl Iterator<Item = usize> {
+        self.panel.tiles.iter()
     }
 
-    fn patch<'a>(&self, sights: &'a [Sight], chunk: &Range<usize>) -> Option<Patch<'a>> {
+    fn patch<'a>(&self, sights: &'a [Sight], tile: &Range<usize>) -> Option<Patch<'a>> {
         let mut rest = sights;
         let by_query = std::iter::from_fn(|| {
             let own = leading(rest, rest.first()?.query);
@@ -308,13 +308,13 @@ impl Task<'_> {
             Some(own)
         });
         let met = by_query.filter_map(|sights| {
-            let met = meeting(sights, chunk);
+            let met = meeting(sights, tile);
             let (first, last) = (met.first()?, met.last()?);
-            Some((first.query..first.query + 1, overlap(&(first.keys.start..last.keys.end), chunk)))
+            Some((first.query..first.query + 1, overlap(&(first.keys.start..last.keys.end), tile)))
         });
         let (queries, keys) = met.reduce(|a, b| (hull(a.0, b.0), hull(a.1, b.1)))?;
         let row = |query| (query - self.panel.queries.start) * self.group;
-        let columns = keys.start - chunk.start..keys.end - chunk.start;
+        let columns = keys.start - tile.start..keys.end - tile.start;
         let lines = columns.start / LINE * LINE..columns.end.next_multiple_of(LINE);
         Some(Patch { rows: row(queries.start)..row(queries.end), columns, lines, sights })
     }

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 /// Runs each task on some thread, with that thread's own worker.
 ///
-/// Tasks are claimed in order, and a claimed task is running. So a task may wait for an earlier
+/// Tasks are taken in order, and a taken task is running. So a task may wait for an earlier
 /// one, provided that `run` itself does not call rayon.
 pub(super) fn share<Task, Worker>(
     tasks: impl Iterator<Item = Task> + Send,
@@ -13,26 +13,26 @@ pub(super) fn share<Task, Worker>(
     run: impl Fn(&mut Worker, Task) + Sync,
 ) {
     let tasks = Mutex::new(tasks.fuse());
-    let claim = || tasks.lock().next();
+    let take_next = || tasks.lock().next();
     (0..rayon::current_num_threads()).into_par_iter().for_each(|_| {
         let mut worker = None;
-        while let Some(task) = claim() {
+        while let Some(task) = take_next() {
             run(worker.get_or_insert_with(&new_worker), task);
         }
     });
 }
 
-/// Lets threads use one resource in the order of tickets numbered from 0.
+/// Lets threads use one resource in the order of numbers numbered from 0.
 #[derive(Default)]
-pub(super) struct Turns {
+pub(super) struct Sequencer {
     served: Mutex<usize>,
     advanced: Condvar,
 }
 
-impl Turns {
-    pub fn in_turn(&self, ticket: usize, work: impl FnOnce()) {
+impl Sequencer {
+    pub fn run_in_order(&self, number: usize, work: impl FnOnce()) {
         let mut served = self.served.lock();
-        self.advanced.wait_while(&mut served, |served| *served != ticket);
+        self.advanced.wait_while(&mut served, |served| *served != number);
         work();
         *served += 1;
         self.advanced.notify_all();

@@ -11,8 +11,8 @@ use proptest::test_runner::RngSeed;
 use proptest::{prop_assert, prop_assert_eq, proptest};
 
 use super::heads::Heads;
-use super::part::{Holding, Part, Placed, SIDES, Side};
 use super::span::Span;
+use super::sub_batch::{Holding, Placed, SIDES, Side, SubBatch};
 use crate::rows::Rows;
 use crate::{Batch, Config, Documents, Schedule, Sharding, Strategy};
 
@@ -45,8 +45,8 @@ fn shard(documents: &Documents, config: &Config, ranks: usize, kind: u64) -> Sha
 /// The spans' pairs as rows and columns. Panics if they break the promises of `Visibility`.
 fn expand(spans: &[Span], [row_runs, column_runs]: [&[Range<u32>]; 2]) -> Pairs {
     assert!(spans.is_sorted_by_key(|span| span.rows.start));
-    let is_in_one = |runs: &[Range<u32>], part: Range<u32>| {
-        runs.iter().any(|run| run.start <= part.start && part.end <= run.end)
+    let is_in_one = |runs: &[Range<u32>], inner: Range<u32>| {
+        runs.iter().any(|run| run.start <= inner.start && inner.end <= run.end)
     };
     let mut pairs = Pairs::new();
     for span in spans {
@@ -72,7 +72,13 @@ fn runs_of(labelled: impl Iterator<Item = (usize, usize)>) -> Vec<Range<u32>> {
 }
 
 /// The tensors have `gap` rows of padding after every second document.
-fn assert_spans_match(case: &Case, part: &Part, tokens: [&Rows; 2], visible: &Pairs, gap: usize) {
+fn assert_spans_match(
+    case: &Case,
+    sub_batch: &SubBatch,
+    tokens: [&Rows; 2],
+    visible: &Pairs,
+    gap: usize,
+) {
     // By side, each token with its row and its document.
     let located = [0, 1].map(|side| {
         let lengths = case.documents.iter().map(|entry| entry.rows[side].len());
@@ -87,8 +93,8 @@ fn assert_spans_match(case: &Case, part: &Part, tokens: [&Rows; 2], visible: &Pa
         .each_ref()
         .map(|side| Rows::from_iter(side.values().map(|&(row, _)| row as u32..row as u32 + 1)));
     let [queries, keys] = [0, 1].map(|side| Placed { tokens: tokens[side], rows: &rows[side] });
-    let queries = part.queries(queries);
-    let block = part.block(&queries, keys);
+    let queries = sub_batch.queries(queries);
+    let block = sub_batch.block(&queries, keys);
 
     let root = |document| case.lineage(document).pop();
     assert_eq!(
@@ -110,10 +116,10 @@ proptest! {
     #[test]
     fn spans_on_one_rank_are_the_mask(case in case(), gap in 0..3usize) {
         let (documents, config) = case.build();
-        let part = &Part::split(&Batch::from(&documents), &config)[0];
-        let (tokens, visible) = (SIDES.map(|side| &part.holdings(side)[0].tokens), case.visible());
-        assert_spans_match(&case, part, tokens, &visible, gap);
-        prop_assert_eq!(part.pairs(tokens[0]), visible.len() as u64);
+        let sub_batch = &SubBatch::split(&Batch::from(&documents), &config)[0];
+        let (tokens, visible) = (SIDES.map(|side| &sub_batch.holdings(side)[0].tokens), case.visible());
+        assert_spans_match(&case, sub_batch, tokens, &visible, gap);
+        prop_assert_eq!(sub_batch.pairs(tokens[0]), visible.len() as u64);
     }
 
     /// Otherwise the steps in which a query meets its keys would depend on how its bands were joined.
@@ -138,7 +144,7 @@ proptest! {
         let moved = BTreeMap::from_iter(rows.zip(0..));
         let kept = |(query, key)| Some((*moved.get(&query)?, moved[&key]));
         let schedule = Schedule::new(&documents.select(&chosen).unwrap(), &config).unwrap();
-        let work = schedule.itineraries(0, |_| ()).unwrap().remove(0).1;
+        let work = schedule.of_rank(0, |_| ()).unwrap().remove(0).1;
         let found = expand(&work.blocks[0].visibility.by_query, [&work.samples, &work.blocks[0].documents]);
         prop_assert_eq!(found, Pairs::from_iter(case.visible().into_iter().filter_map(kept)));
     }
@@ -146,16 +152,16 @@ proptest! {
     #[test]
     fn spans_between_any_two_ranks_are_the_mask(case in case(), ranks in 1..6usize, kind: u64, gap in 0..3usize) {
         let (documents, config) = case.build();
-        let part = &Part::split(&Batch::from(&shard(&documents, &config, ranks, kind)), &config)[0];
+        let sub_batch = &SubBatch::split(&Batch::from(&shard(&documents, &config, ranks, kind)), &config)[0];
         let visible = case.visible();
-        for Holding { tokens: queries, .. } in part.holdings(Side::Query) {
-            for keys in part.holdings(Side::Key) {
-                assert_spans_match(&case, part, [queries, &keys.tokens], &visible, gap);
+        for Holding { tokens: queries, .. } in sub_batch.holdings(Side::Query) {
+            for keys in sub_batch.holdings(Side::Key) {
+                assert_spans_match(&case, sub_batch, [queries, &keys.tokens], &visible, gap);
             }
             let mine = Vec::from_iter(visible.iter().filter(|(query, _)| queries.iter().any(|own| own == *query)));
-            prop_assert_eq!(part.pairs(queries), mine.len() as u64);
+            prop_assert_eq!(sub_batch.pairs(queries), mine.len() as u64);
             let needed = BTreeSet::from_iter(mine.iter().map(|(_, key)| *key));
-            prop_assert_eq!(BTreeSet::from_iter(part.needed_by(queries).iter()), needed);
+            prop_assert_eq!(BTreeSet::from_iter(sub_batch.needed_by(queries).iter()), needed);
         }
     }
 
@@ -191,14 +197,14 @@ proptest! {
         let schedule = Schedule::new(&shard(&documents, &config, ranks, kind), &config).unwrap();
         let (mut pairs, mut sent, mut received) = (0, BTreeSet::new(), BTreeSet::new());
         for rank in 0..ranks {
-            let (itinerary, work) = schedule.itineraries(rank, Rows::len).unwrap().remove(0);
+            let (own, work) = schedule.of_rank(rank, Rows::len).unwrap().remove(0);
             let spans = work.blocks.iter().flat_map(|block| &block.visibility.by_query);
-            let computed = spans.map(Span::pairs).sum::<u64>() * itinerary.heads.query.len() as u64;
+            let computed = spans.map(Span::pairs).sum::<u64>() * own.heads.query.len() as u64;
             prop_assert_eq!(computed, schedule.cost(rank).unwrap().pairs);
             pairs += computed;
-            for (step, stage) in itinerary.stages.iter().enumerate() {
-                sent.extend(stage.targets.iter().map(|target| (step, rank, target.rank, target.rows)));
-                received.extend(stage.sources.iter().map(|source| (step, source.rank, rank, source.block_rows)));
+            for (index, stage) in own.stages.iter().enumerate() {
+                sent.extend(stage.targets.iter().map(|target| (index, rank, target.rank, target.rows)));
+                received.extend(stage.sources.iter().map(|source| (index, source.rank, rank, source.block_rows)));
             }
         }
         prop_assert_eq!(pairs, (case.visible().len() * config.heads) as u64);
@@ -214,7 +220,7 @@ fn a_striped_prompt_has_one_span_for_all_its_adjacent_completions() {
     let config = Config::new(1, 1, 8).causal().strategy(Strategy::Ring);
     let schedule = Schedule::new(&shard(&documents, &config, ranks, 3), &config).unwrap();
     for rank in 0..ranks {
-        for block in schedule.itineraries(rank, |_| ()).unwrap().remove(0).1.blocks {
+        for block in schedule.of_rank(rank, |_| ()).unwrap().remove(0).1.blocks {
             let prompt = &block.documents[0];
             let by_key =
                 block.visibility.by_key.iter().filter(|span| prompt.contains(&span.rows.start));

@@ -15,7 +15,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use self::memory::{Allocation, with_range};
-use self::queue::{Fault, Point, Queue, Step};
+use self::queue::{Command, Fault, Point, Queue};
 use super::driver::{Driver, Family, Kernel, Properties, TensorMapBytes, TensorMapSpec};
 use crate::device::runtime::{Event, Place, Runtime, Stream};
 use crate::{Error, Result};
@@ -86,7 +86,7 @@ impl Emulated {
         task: impl FnOnce() -> std::result::Result<(), String> + Send + 'static,
     ) -> Result<()> {
         let queue = self.queue(stream)?;
-        queue.push(Step::Work(call, Box::new(task)));
+        queue.push(Command::Work(call, Box::new(task)));
         queue.check()
     }
 }
@@ -122,14 +122,16 @@ impl Runtime for Emulated {
             allocation.make_live();
             Ok(())
         };
-        self.queue(self.stream())?.push(Step::Bookkeeping("allocate", Box::new(task)));
+        self.queue(self.stream())?.push(Command::Bookkeeping("allocate", Box::new(task)));
         Ok(address)
     }
 
     unsafe fn free(&self, address: u64, bytes: usize) {
         if let Ok(queue) = self.queue(self.stream()) {
-            queue
-                .push(Step::Bookkeeping("free", Box::new(move || memory::release(address, bytes))));
+            queue.push(Command::Bookkeeping(
+                "free",
+                Box::new(move || memory::release(address, bytes)),
+            ));
         }
     }
 
@@ -183,7 +185,7 @@ impl Runtime for Emulated {
         let point = EVENTS.lock().get(&event.0).cloned();
         let point = point.ok_or_else(|| format!("{event:?} is gone")).map_err(refusal("wait"))?;
         let eager = self.random.lock().random();
-        self.queue(stream)?.push(Step::Wait { point, eager });
+        self.queue(stream)?.push(Command::Wait { point, eager });
         Ok(())
     }
 

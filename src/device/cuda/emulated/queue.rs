@@ -19,7 +19,7 @@ pub(super) type Fault = Arc<OnceLock<Error>>;
 
 type Task = Box<dyn FnOnce() -> std::result::Result<(), String> + Send>;
 
-pub(super) enum Step {
+pub(super) enum Command {
     /// Skipped after a fault.
     Work(&'static str, Task),
     /// Runs even after a fault.
@@ -30,17 +30,17 @@ pub(super) enum Step {
     },
 }
 
-/// The moment when a queue has finished its first `steps` steps.
+/// The moment when a queue has finished its first `commands` commands.
 #[derive(Clone)]
 pub(super) struct Point {
     queue: Arc<Queue>,
-    steps: usize,
+    commands: usize,
 }
 
 pub(super) struct Queue {
     fault: Fault,
-    /// Locked while a step runs, and never while another queue's is taken.
-    backlog: Mutex<VecDeque<Step>>,
+    /// Locked while a command runs, and never while another queue's is taken.
+    backlog: Mutex<VecDeque<Command>>,
     finished: AtomicUsize,
 }
 
@@ -53,29 +53,32 @@ impl Queue {
         self.fault.get().cloned().map_or(Ok(()), Err)
     }
 
-    pub fn push(self: &Arc<Self>, step: Step) {
+    pub fn push(self: &Arc<Self>, command: Command) {
         let mut backlog = self.backlog.lock();
-        backlog.push_back(step);
+        backlog.push_back(command);
         if backlog.len() > MAX_BACKLOG {
-            let steps = self.finished.load(Ordering::Acquire) + MAX_BACKLOG / 2;
+            let commands = self.finished.load(Ordering::Acquire) + MAX_BACKLOG / 2;
             drop(backlog);
-            Point { queue: self.clone(), steps }.reach();
+            Point { queue: self.clone(), commands }.reach();
         }
     }
 
     pub fn end(self: &Arc<Self>) -> Point {
         let backlog = self.backlog.lock();
-        Point { queue: self.clone(), steps: self.finished.load(Ordering::Acquire) + backlog.len() }
+        Point {
+            queue: self.clone(),
+            commands: self.finished.load(Ordering::Acquire) + backlog.len(),
+        }
     }
 
-    fn run(&self, step: Step) {
-        let outcome = match step {
-            Step::Work(..) if self.check().is_err() => Ok(()),
-            Step::Work(call, task) | Step::Bookkeeping(call, task) => {
+    fn run(&self, command: Command) {
+        let outcome = match command {
+            Command::Work(..) if self.check().is_err() => Ok(()),
+            Command::Work(call, task) | Command::Bookkeeping(call, task) => {
                 task().map_err(|message| Error::Driver { call, message })
             }
             // What a faulty device produced must not pass for a result.
-            Step::Wait { point, .. } => point.queue.check(),
+            Command::Wait { point, .. } => point.queue.check(),
         };
         if let Err(error) = outcome {
             self.fault.get_or_init(|| error);
@@ -86,17 +89,17 @@ impl Queue {
 
 impl Point {
     fn is_reached(&self) -> bool {
-        self.queue.finished.load(Ordering::Acquire) >= self.steps
+        self.queue.finished.load(Ordering::Acquire) >= self.commands
     }
 
     /// Runs the work that comes before this point, in any queue, and no other.
     pub fn reach(&self) {
         while !self.is_reached() {
             let mut backlog = self.queue.backlog.lock();
-            let left = self.steps.saturating_sub(self.queue.finished.load(Ordering::Acquire));
+            let left = self.commands.saturating_sub(self.queue.finished.load(Ordering::Acquire));
             let source =
-                backlog.iter().take(left).enumerate().find_map(|(ahead, step)| match step {
-                    Step::Wait { point, eager }
+                backlog.iter().take(left).enumerate().find_map(|(ahead, command)| match command {
+                    Command::Wait { point, eager }
                         if (ahead == 0 || *eager) && !point.is_reached() =>
                     {
                         Some(point.clone())
@@ -106,8 +109,8 @@ impl Point {
             if let Some(source) = source {
                 drop(backlog);
                 source.reach();
-            } else if let Some(step) = (left > 0).then(|| backlog.pop_front()).flatten() {
-                self.queue.run(step);
+            } else if let Some(command) = (left > 0).then(|| backlog.pop_front()).flatten() {
+                self.queue.run(command);
             }
         }
     }

@@ -7,9 +7,9 @@ use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use parking_lot::Mutex;
 
 use super::failed;
-use super::modules::Library;
+use super::modules::KernelCache;
 use super::pool::Pool;
-use super::staging::Rings;
+use super::staging::PinnedRings;
 use crate::Result;
 use crate::device::cuda::driver::Properties;
 
@@ -18,9 +18,9 @@ pub(super) struct Context {
     pub name: String,
     pub properties: Properties,
     pub total_memory: usize,
-    pub library: Library,
+    pub kernels: KernelCache,
     pub pool: Pool,
-    pub rings: Rings,
+    pub rings: PinnedRings,
 }
 
 /// Kept until the process ends, because kernels and copies may outlive the last device.
@@ -38,9 +38,9 @@ impl Context {
             name: cuda.name().map_err(failed("cuDeviceGetName"))?,
             properties: properties(cuda)?,
             total_memory: cuda.total_mem().map_err(failed("cuDeviceTotalMem"))?,
-            library: Library::default(),
+            kernels: KernelCache::default(),
             pool: Pool::new(cuda)?,
-            rings: Rings::default(),
+            rings: PinnedRings::default(),
         }));
         contexts.push(context);
         Ok(context)

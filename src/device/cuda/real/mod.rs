@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 use self::context::Context;
 pub(crate) use self::slices::address_in_capture;
-use self::staging::Ring;
+use self::staging::PinnedRing;
 use super::driver::{Driver, Family, Kernel, Properties, TensorMapBytes, TensorMapSpec};
 use crate::device::runtime::{Place, Stream};
 use crate::{DType, Error, Result};
@@ -127,7 +127,7 @@ struct Gpu {
     version: Version,
     context: &'static Context,
     /// Taken at the first upload.
-    ring: Mutex<Option<Ring>>,
+    ring: Mutex<Option<PinnedRing>>,
     stream: Arc<CudaStream>,
 }
 
@@ -174,7 +174,7 @@ impl Driver for Gpu {
             )));
         }
         self.context.bind()?;
-        self.context.library.kernel(family, name, shared_memory)
+        self.context.kernels.kernel(family, name, shared_memory)
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMapBytes> {

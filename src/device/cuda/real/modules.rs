@@ -84,7 +84,7 @@ fn require_driver(driver: Version, needed: Version) -> Result<()> {
 
 /// What has been loaded into one context.
 #[derive(Default)]
-pub(super) struct Library(Mutex<Loaded>);
+pub(super) struct KernelCache(Mutex<Loaded>);
 
 #[derive(Default)]
 struct Loaded {
@@ -94,7 +94,7 @@ struct Loaded {
     kernels: HashMap<(usize, &'static str), Kernel>,
 }
 
-impl Library {
+impl KernelCache {
     /// The context must be current.
     pub fn kernel(&self, family: Family, name: &str, shared_memory: usize) -> Result<Kernel> {
         let modules = build()?.modules;

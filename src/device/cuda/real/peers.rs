@@ -93,33 +93,33 @@ fn share(pair: Pair, pools: [CUmemoryPool; 2]) -> Result<bool> {
             .map_err(failed("cuMemPoolSetAccess"))?;
     }
     let arrives = |from: usize, to: usize| {
-        let source = Sample::new(pair[from], pools[from], PATTERN)?;
-        let copied = Sample::new(pair[to], pools[to], !PATTERN)?.copy_of(&source)?;
+        let source = TrialBuffer::new(pair[from], pools[from], PATTERN)?;
+        let copied = TrialBuffer::new(pair[to], pools[to], !PATTERN)?.copy_of(&source)?;
         Ok(copied.iter().all(|&byte| byte == PATTERN))
     };
     Ok(arrives(0, 1)? && arrives(1, 0)?)
 }
 
 /// Memory for a trial copy, with a stream of its own, so that it waits for no other work.
-struct Sample {
+struct TrialBuffer {
     context: &'static Context,
     stream: CUstream,
     address: u64,
 }
 
-impl Sample {
+impl TrialBuffer {
     fn new(context: &'static Context, pool: CUmemoryPool, byte: u8) -> Result<Self> {
         context.bind()?;
         let fill = || -> Result<Self, DriverError> {
             let stream = result::stream::create(StreamKind::NonBlocking)?;
-            let mut sample = Self { context, stream, address: 0 };
+            let mut buffer = Self { context, stream, address: 0 };
             // SAFETY: the pool is live, and the memory is fresh.
             unsafe {
-                sample.address = result::mem_pool::alloc_async(pool, TRIAL_BYTES, stream)?;
-                result::memset_d8_async(sample.address, byte, TRIAL_BYTES, stream)?;
+                buffer.address = result::mem_pool::alloc_async(pool, TRIAL_BYTES, stream)?;
+                result::memset_d8_async(buffer.address, byte, TRIAL_BYTES, stream)?;
                 result::stream::synchronize(stream)?;
             }
-            Ok(sample)
+            Ok(buffer)
         };
         fill().map_err(failed("preparing a first copy between two GPUs"))
     }
@@ -127,7 +127,7 @@ impl Sample {
     /// What this holds after a copy from `source`.
     fn copy_of(&self, source: &Self) -> Result<Vec<u8>> {
         self.context.bind()?;
-        let [own, peer] = [self, source].map(|sample| sample.context.cuda.cu_ctx());
+        let [own, peer] = [self, source].map(|buffer| buffer.context.cuda.cu_ctx());
         let (stream, address, mut bytes) = (self.stream, self.address, vec![0; TRIAL_BYTES]);
         // SAFETY: all three ranges are `TRIAL_BYTES` long, and outlive the wait.
         unsafe {
@@ -140,7 +140,7 @@ impl Sample {
     }
 }
 
-impl Drop for Sample {
+impl Drop for TrialBuffer {
     fn drop(&mut self) {
         _ = self.context.bind();
         // SAFETY: this owns the stream, and the memory if it has any.

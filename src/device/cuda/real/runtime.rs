@@ -72,10 +72,10 @@ impl Runtime for Gpu {
                 "a copy from the host during graph capture: plan and upload before it begins";
             return Err(Error::Unsupported(what.into()));
         }
-        let mut slot = self.ring.lock();
-        let ring = slot.take().map_or_else(|| self.context.rings.take(), Ok)?;
+        let mut held = self.ring.lock();
+        let ring = held.take().map_or_else(|| self.context.rings.take(), Ok)?;
         // SAFETY: the caller vouches for the destination, and `is_capturing` bound the context.
-        unsafe { slot.insert(ring).write(stream.0 as _, to, from) }
+        unsafe { held.insert(ring).write(stream.0 as _, to, from) }
     }
 
     unsafe fn read(&self, stream: Stream, to: &mut [u8], from: u64) -> Result<()> {

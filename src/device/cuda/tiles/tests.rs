@@ -53,7 +53,7 @@ fn planned(
     config: &Config,
 ) -> (Shape, Lists) {
     let schedule = Schedule::new(documents, config).unwrap();
-    let (itinerary, work) = schedule.itineraries(0, |_| ()).unwrap().remove(0);
+    let (itinerary, work) = schedule.of_rank(0, |_| ()).unwrap().remove(0);
     let heads = [itinerary.extents.chunk.kv, itinerary.heads.group()];
     let problem = Problem {
         qk_dim: config.qk_dim,

@@ -30,7 +30,7 @@ impl TestParams {
 }
 
 /// Blocks, threads and bytes of shared memory.
-type Grid = [usize; 3];
+type LaunchShape = [usize; 3];
 
 struct Bench {
     driver: Arc<Emulated>,
@@ -58,7 +58,7 @@ impl Bench {
     fn launch(
         &self,
         name: &str,
-        [blocks, threads, shared]: Grid,
+        [blocks, threads, shared]: LaunchShape,
         params: TestParams,
     ) -> Result<()> {
         let kernel = self.driver.kernel(Family::Sm90, name, shared)?;
@@ -68,9 +68,15 @@ impl Bench {
     }
 
     /// Returns `data` as the kernel leaves it.
-    fn run(&self, name: &str, grid: Grid, data: &[u32], arguments: &[u32]) -> Result<Vec<u32>> {
+    fn run(
+        &self,
+        name: &str,
+        shape: LaunchShape,
+        data: &[u32],
+        arguments: &[u32],
+    ) -> Result<Vec<u32>> {
         let data = self.upload(data);
-        self.launch(name, grid, TestParams::new(&data, arguments))?;
+        self.launch(name, shape, TestParams::new(&data, arguments))?;
         self.download(&data)
     }
 }

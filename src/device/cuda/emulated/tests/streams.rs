@@ -27,12 +27,12 @@ impl Bench {
 fn a_consumer_that_does_not_wait_runs_first() {
     for (waits, expected) in [(true, 1u32), (false, 2)] {
         let bench = Bench::new(0);
-        let ([source, slot, result], main, side) = bench.two_streams();
-        bench.copy(side, &slot, &source);
+        let ([source, shared, result], main, side) = bench.two_streams();
+        bench.copy(side, &shared, &source);
         if waits {
             bench.order(side, main);
         }
-        bench.copy(main, &result, &slot);
+        bench.copy(main, &result, &shared);
         assert_eq!(bench.download::<u32>(&result).unwrap(), [expected]);
     }
 }
@@ -41,12 +41,12 @@ fn a_consumer_that_does_not_wait_runs_first() {
 fn a_producer_that_does_not_wait_sometimes_overtakes_a_reader() {
     let read = |seed, waits| {
         let bench = Bench::new(seed);
-        let ([source, slot, result], main, side) = bench.two_streams();
-        bench.copy(main, &result, &slot);
+        let ([source, shared, result], main, side) = bench.two_streams();
+        bench.copy(main, &result, &shared);
         if waits {
             bench.order(main, side);
         }
-        bench.copy(side, &slot, &source);
+        bench.copy(side, &shared, &source);
         bench.order(side, main);
         bench.download::<u32>(&result).unwrap()[0]
     };
@@ -78,17 +78,17 @@ fn an_absurd_allocation_is_refused_and_harmless() {
 #[test]
 fn devices_on_different_threads_pass_a_value_round() {
     let benches = [0, 1, 2].map(Bench::new);
-    let slots = [0, 1, 2].map(|rank| benches[rank].upload(&[rank as u32 + 10]));
+    let buffers = [0, 1, 2].map(|rank| benches[rank].upload(&[rank as u32 + 10]));
     // Long enough to overflow the backlog.
     for step in 0..3000 {
         let (from, to) = (step % 3, (step + 1) % 3);
         let [source, sink] = [from, to].map(|rank| &benches[rank].runtime);
         sink.wait(sink.stream(), Marker::record(source, source.stream()).unwrap().event()).unwrap();
-        benches[to].copy(sink.stream(), &slots[to], &slots[from]);
+        benches[to].copy(sink.stream(), &buffers[to], &buffers[from]);
     }
     std::thread::scope(|scope| {
-        for (bench, slot) in benches.iter().zip(&slots) {
-            scope.spawn(move || assert_eq!(bench.download::<u32>(slot).unwrap(), [10]));
+        for (bench, buffer) in benches.iter().zip(&buffers) {
+            scope.spawn(move || assert_eq!(bench.download::<u32>(buffer).unwrap(), [10]));
         }
     });
 }

@@ -1,15 +1,15 @@
 //! Where each round's tensors lie: in the caller's own, or in a slot of the workspace.
 
-use super::{Round, Tensors, Walk};
+use super::{Executor, Round, Tensors};
 use crate::DType;
 use crate::device::raw::Raw;
 use crate::group::transfer::Arena;
 use crate::plan::buffers::Slots;
 use crate::plan::heads::Heads;
 
-impl<const I: usize, const Q: usize, const K: usize> Walk<'_, I, Q, K> {
+impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
     pub(super) fn chunk_of(&self, heads: &Heads, round: Round<'_>) -> Heads {
-        heads.chunk(round.chunk, self.site.itinerary.extents.stride)
+        heads.chunk(round.chunk, self.resources.schedule.extents.stride)
     }
 
     /// The team's tokens for this rank's heads: a slice of `own`, or else a buffer.
@@ -19,12 +19,12 @@ impl<const I: usize, const Q: usize, const K: usize> Walk<'_, I, Q, K> {
         slots: Slots,
         round: Round<'_>,
     ) -> Tensors<A, B> {
-        let itinerary = self.site.itinerary;
+        let schedule = self.resources.schedule;
         let (heads, mut arena) =
-            (self.chunk_of(&itinerary.heads, round), self.site.arena(slots, round.chunk));
+            (self.chunk_of(&schedule.heads, round), self.resources.arena(slots, round.chunk));
         own.map(|side, tensor| {
-            let (rows, heads) = (itinerary.held[side as usize], heads.of(side));
-            if !itinerary.extents.regroups {
+            let (rows, heads) = (schedule.held[side as usize], heads.of(side));
+            if !schedule.extents.regroups {
                 tensor.slice_rows(0..rows).slice_heads(heads)
             } else if tensor.dim == 1 {
                 arena.tensor(tensor.dtype, [heads.len(), rows, 1]).transposed()
@@ -35,15 +35,15 @@ impl<const I: usize, const Q: usize, const K: usize> Walk<'_, I, Q, K> {
     }
 
     pub(super) fn held_inputs(&self, round: Round<'_>) -> Tensors<I, 2> {
-        self.held(self.inputs, self.site.buffers.inputs, round)
+        self.held(self.inputs, self.resources.buffers.inputs, round)
     }
 
     pub(super) fn held_results(&self, round: Round<'_>) -> Tensors<Q, K> {
         let mut like = self.results;
-        if self.site.itinerary.extents.shares_kv_heads {
+        if self.resources.schedule.extents.shares_kv_heads {
             like.by_key = like.by_key.map(|gradient| Raw { dtype: DType::F32, ..gradient });
         }
-        self.held(like, self.site.buffers.results, round)
+        self.held(like, self.resources.buffers.results, round)
     }
 
     pub(super) fn buffers_like<const N: usize>(
@@ -64,23 +64,23 @@ impl<const I: usize, const Q: usize, const K: usize> Walk<'_, I, Q, K> {
         }
         self.buffers_like(
             own,
-            self.site.arena(self.site.buffers.blocks, round.index),
-            self.site.dtype,
+            self.resources.arena(self.resources.buffers.blocks, round.index),
+            self.resources.dtype,
             round.stage.keys,
         )
     }
 
     /// The gradients of the chunk's first block. Other teams' contributions are added to them.
     pub(super) fn home_gradients(&self, round: Round<'_>) -> [Raw; K] {
-        let (itinerary, last_stop) = (self.site.itinerary, self.held_results(round).by_key);
-        if !itinerary.extents.sums_key_gradients() {
-            return last_stop;
+        let (schedule, results) = (self.resources.schedule, self.held_results(round).by_key);
+        if !schedule.extents.sums_key_gradients() {
+            return results;
         }
         self.buffers_like(
-            last_stop,
-            self.site.arena(self.site.buffers.sums, round.chunk),
+            results,
+            self.resources.arena(self.resources.buffers.sums, round.chunk),
             DType::F32,
-            itinerary.stages[0].keys,
+            schedule.stages[0].keys,
         )
     }
 
@@ -91,8 +91,8 @@ impl<const I: usize, const Q: usize, const K: usize> Walk<'_, I, Q, K> {
         }
         self.buffers_like(
             home,
-            self.site.arena(self.site.buffers.partials, round.index),
-            self.site.dtype,
+            self.resources.arena(self.resources.buffers.partials, round.index),
+            self.resources.dtype,
             round.stage.keys,
         )
     }

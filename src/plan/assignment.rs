@@ -1,36 +1,42 @@
-//! One rank, in one part, under one choice.
+//! One rank, in one sub-batch, under one choice.
 
 use super::buffers::Extents;
 use super::choice::Choice;
 use super::cost::{RankCost, Share};
 use super::heads::Heads;
-use super::part::{Part, SIDES, Side};
+use super::sub_batch::{SIDES, Side, SubBatch};
 use super::teams::{Team, Teams};
 use crate::{Config, Strategy};
 
 #[derive(Clone, Copy)]
-pub(super) struct Seat<'a> {
+pub(super) struct Assignment<'a> {
     config: &'a Config,
-    pub part: &'a Part,
+    pub sub_batch: &'a SubBatch,
     pub teams: &'a Teams,
     pub choice: &'a Choice,
     pub rank: usize,
 }
 
-impl<'a> Seat<'a> {
-    /// The rank's seat in each part.
+impl<'a> Assignment<'a> {
+    /// The rank's assignment in each sub-batch.
     pub fn all(
         config: &'a Config,
-        parts: &'a [Part],
+        sub_batches: &'a [SubBatch],
         teams: &'a [Teams],
         choice: &'a Choice,
         rank: usize,
     ) -> impl Iterator<Item = Self> {
-        parts.iter().zip(teams).map(move |(part, teams)| Self { config, part, teams, choice, rank })
+        sub_batches.iter().zip(teams).map(move |(sub_batch, teams)| Self {
+            config,
+            sub_batch,
+            teams,
+            choice,
+            rank,
+        })
     }
 
-    pub fn total_cost(seats: impl Iterator<Item = Self>) -> RankCost {
-        seats.map(Self::cost).fold(RankCost::default(), RankCost::then)
+    pub fn total_cost(assignments: impl Iterator<Item = Self>) -> RankCost {
+        assignments.map(Self::cost).fold(RankCost::default(), RankCost::then)
     }
 
     pub fn team(self) -> &'a Team {
@@ -42,12 +48,12 @@ impl<'a> Seat<'a> {
     }
 
     pub fn extents(self) -> Extents {
-        let Self { part, teams, choice, rank, .. } = self;
+        let Self { sub_batch, teams, choice, rank, .. } = self;
         let (team, regroups) = (self.team(), teams.members > 1);
-        let keys = &part.holdings(Side::Key)[rank].rows;
+        let keys = &sub_batch.holdings(Side::Key)[rank].rows;
         let extents = Extents {
-            local_rows: part.covered[0].len(),
-            own: SIDES.map(|side| part.holdings(side)[rank].tokens.len()),
+            local_rows: sub_batch.covered[0].len(),
+            own: SIDES.map(|side| sub_batch.holdings(side)[rank].tokens.len()),
             held: SIDES.map(|side| team.held(side).len()),
             members: teams.members,
             shares_kv_heads: teams.members > self.config.kv_heads,
@@ -76,7 +82,7 @@ impl<'a> Seat<'a> {
             pairs: self.team().pairs,
             heads,
             other_heads: self.choice.team_heads.minus(heads),
-            stages: 1 + if rings { self.teams.steps.len() } else { 0 },
+            stages: 1 + if rings { self.teams.distances.len() } else { 0 },
         };
         RankCost::new(&extents, &share, self.config)
     }

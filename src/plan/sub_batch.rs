@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::partition::Partition;
+use super::boundaries::Boundaries;
 use super::restrict::{self, Axis};
 use super::span::{KeyBlock, Token};
-use crate::mask::{Band, Bands, Stretch};
+use crate::mask::{Band, Bands, Numbering};
 use crate::rows::Rows;
 use crate::{Batch, Config, Documents, Sharding};
 
@@ -23,25 +23,25 @@ pub(crate) const SIDES: [Side; 2] = [Side::Query, Side::Key];
 /// Tokens are numbered through the whole batch, padding left out, so that dropout does not depend
 /// on how a batch runs.
 #[derive(Debug)]
-pub(crate) struct Part {
-    /// By side, the rows of each rank's tensors that belong to the part.
+pub(crate) struct SubBatch {
+    /// By side, the rows of each rank's tensors that belong to the sub-batch.
     pub covered: [Range<usize>; 2],
     /// With queries as rows.
     bands: Bands,
     /// The queries by sample, and the keys by document.
-    partitions: [Partition; 2],
+    boundaries: [Boundaries; 2],
     /// For each rank. Keys are left out where they are the same as the queries.
     queries: Vec<Holding>,
     keys: Option<Vec<Holding>>,
     /// By side, each document's first token and its position. Empty unless an option needs them.
-    origins: [Vec<(u32, i32)>; 2],
+    starts: [Vec<(u32, i32)>; 2],
 }
 
 /// One rank's queries or keys.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Holding {
     pub tokens: Rows,
-    /// Where they lie among the rows of its tensors that the part covers. The rest are padding.
+    /// Where they lie among the rows of its tensors that the sub-batch covers. The rest are padding.
     pub rows: Rows,
 }
 
@@ -77,32 +77,32 @@ pub(crate) struct Queries<'a> {
     bands: Vec<&'a Band>,
 }
 
-impl Part {
+impl SubBatch {
     pub fn split(batch: &Batch, config: &Config) -> Vec<Self> {
         let (size, strides) =
             (batch.sequences_at_once(), [batch.rows_per_rank(), batch.key_rows_per_rank()]);
         let mut offsets = [0, 0];
-        let parts = batch.shardings.chunks(size).enumerate().map(|(index, shardings)| {
+        let sub_batches = batch.shardings.chunks(size).enumerate().map(|(index, shardings)| {
             let covered = strides.map(|stride| index * size * stride..(index + 1) * size * stride);
             Self::new(shardings, config, covered, &mut offsets)
         });
-        parts.collect()
+        sub_batches.collect()
     }
 
-    /// `offsets` count the queries and the keys of the parts so far.
+    /// `offsets` count the queries and the keys of the sub-batches so far.
     fn new(
         shardings: &[Sharding],
         config: &Config,
         covered: [Range<usize>; 2],
         offsets: &mut [usize; 2],
     ) -> Self {
-        let (mut bands, mut origins) = (Vec::new(), [Vec::new(), Vec::new()]);
-        let (mut partitions, first_tokens) = (<[Partition; 2]>::default(), *offsets);
+        let (mut bands, mut starts) = (Vec::new(), [Vec::new(), Vec::new()]);
+        let (mut boundaries, first_tokens) = (<[Boundaries; 2]>::default(), *offsets);
         for documents in shardings.iter().map(Sharding::documents) {
             config.mask.bands(documents, *offsets, &mut bands);
-            push_pieces(documents, *offsets, &mut partitions);
+            push_boundaries(documents, *offsets, &mut boundaries);
             if config.alibi_slopes.is_some() || config.dropout > 0.0 {
-                push_origins(documents, *offsets, &mut origins);
+                push_starts(documents, *offsets, &mut starts);
             }
             *offsets = [offsets[0] + documents.tokens(), offsets[1] + documents.key_tokens()];
         }
@@ -114,7 +114,7 @@ impl Part {
             Holding::of_ranks(&keys, first_tokens[1])
         });
         let queries = Holding::of_ranks(shardings, first_tokens[0]);
-        Self { covered, bands: Bands::new(bands), partitions, queries, keys, origins }
+        Self { covered, bands: Bands::new(bands), boundaries, queries, keys, starts }
     }
 
     /// What each rank holds of one side.
@@ -153,11 +153,11 @@ impl Part {
         let mut bands = self.bands.meeting(placed.tokens);
         // This puts the bands of completions onto one prompt side by side, so that their spans join.
         bands.sort_by_key(|band| band.columns.start);
-        Queries { placed, samples: self.partitions[0].runs(placed), bands }
+        Queries { placed, samples: self.boundaries[0].runs(placed), bands }
     }
 
     pub fn block(&self, queries: &Queries<'_>, keys: Placed<'_>) -> KeyBlock {
-        let documents = self.partitions[1].runs(keys);
+        let documents = self.boundaries[1].runs(keys);
         let visibility = restrict::visibility(
             &queries.bands,
             Axis { placed: queries.placed, runs: &queries.samples },
@@ -169,17 +169,17 @@ impl Part {
 
     /// The identity of each row, or nothing if no option depends on it.
     pub fn tokens(&self, side: Side, placed: Placed<'_>) -> Vec<Token> {
-        let origins = &self.origins[side as usize];
-        if origins.is_empty() {
+        let starts = &self.starts[side as usize];
+        if starts.is_empty() {
             return Vec::new();
         }
         let mut current = 0;
         let mut identify = |index: usize| {
             let index = index as u32;
-            if origins.get(current + 1).is_some_and(|&(first, _)| first <= index) {
-                current = origins.partition_point(|&(first, _)| first <= index) - 1;
+            if starts.get(current + 1).is_some_and(|&(first, _)| first <= index) {
+                current = starts.partition_point(|&(first, _)| first <= index) - 1;
             }
-            let (first, position) = origins[current];
+            let (first, position) = starts[current];
             Token { index, position: position + (index - first) as i32 }
         };
         let mut tokens = vec![Token { index: 0, position: 0 }; placed.rows.end()];
@@ -194,29 +194,33 @@ fn moved(rows: Range<u32>, offset: usize) -> Range<u32> {
     rows.start + offset as u32..rows.end + offset as u32
 }
 
-/// A piece's label is the first key of its document, or the first query of its sample.
-fn push_pieces(documents: &Documents, offsets: [usize; 2], [samples, keys]: &mut [Partition; 2]) {
+/// A piece's id is the first key of its document, or the first query of its sample.
+fn push_boundaries(
+    documents: &Documents,
+    offsets: [usize; 2],
+    [samples, keys]: &mut [Boundaries; 2],
+) {
     samples.reserve(documents.count());
     keys.reserve(documents.count());
-    let mut labels: Vec<Option<u32>> = vec![None; documents.count()];
+    let mut ids: Vec<Option<u32>> = vec![None; documents.count()];
     for document in 0..documents.count() {
         let root = documents.lineage(document).last();
         let queries = moved(documents.queries(document), offsets[0]);
         if !queries.is_empty() {
-            let label = *labels[root.unwrap_or(document)].get_or_insert(queries.start);
-            samples.push(queries, label);
+            let id = *ids[root.unwrap_or(document)].get_or_insert(queries.start);
+            samples.push(queries, id);
         }
         let tokens = moved(documents.keys(document), offsets[1]);
         keys.push(tokens.clone(), tokens.start);
     }
 }
 
-fn push_origins(documents: &Documents, offsets: [usize; 2], origins: &mut [Vec<(u32, i32)>; 2]) {
+fn push_starts(documents: &Documents, offsets: [usize; 2], starts: &mut [Vec<(u32, i32)>; 2]) {
     for document in 0..documents.count() {
-        let queries = Stretch::queries(documents, document, offsets[0]);
-        let keys = Stretch::keys(documents, document, offsets[1]);
-        for (origins, stretch) in origins.iter_mut().zip([queries, keys]) {
-            origins.push((stretch.first_token as u32, stretch.positions.start as i32));
+        let queries = Numbering::queries(documents, document, offsets[0]);
+        let keys = Numbering::keys(documents, document, offsets[1]);
+        for (starts, numbering) in starts.iter_mut().zip([queries, keys]) {
+            starts.push((numbering.first_token as u32, numbering.positions.start as i32));
         }
     }
 }

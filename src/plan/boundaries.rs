@@ -2,37 +2,37 @@
 
 use std::ops::Range;
 
-use super::part::Placed;
+use super::sub_batch::Placed;
 
-/// Tokens, cut into labelled pieces.
+/// Tokens, cut into labelled ends.
 #[derive(Debug, Default)]
-pub(super) struct Partition {
-    /// Each piece's end and label, ascending. It starts where the one before it ends.
-    pieces: Vec<(u32, u32)>,
+pub(super) struct Boundaries {
+    /// Each piece's end and id, ascending. It starts where the one before it ends.
+    ends: Vec<(u32, u32)>,
 }
 
-impl Partition {
-    pub fn reserve(&mut self, pieces: usize) {
-        self.pieces.reserve(pieces);
+impl Boundaries {
+    pub fn reserve(&mut self, count: usize) {
+        self.ends.reserve(count);
     }
 
-    pub fn push(&mut self, tokens: Range<u32>, label: u32) {
-        match self.pieces.last_mut() {
+    pub fn push(&mut self, tokens: Range<u32>, id: u32) {
+        match self.ends.last_mut() {
             _ if tokens.is_empty() => {}
-            Some((end, last)) if *last == label => *end = tokens.end,
-            _ => self.pieces.push((tokens.end, label)),
+            Some((end, last)) if *last == id => *end = tokens.end,
+            _ => self.ends.push((tokens.end, id)),
         }
     }
 
-    /// The longest runs of rows that have one label.
+    /// The longest runs of rows that have one id.
     pub fn runs(&self, placed: Placed<'_>) -> Vec<Range<u32>> {
-        let (mut runs, mut last_label) = (Vec::<Range<u32>>::new(), None);
+        let (mut runs, mut last_id) = (Vec::<Range<u32>>::new(), None);
         for (mut left, mut local) in placed.tokens.located_runs() {
-            let first = self.pieces.partition_point(|&(end, _)| end <= left.start);
-            for &(end, label) in &self.pieces[first..] {
+            let first = self.ends.partition_point(|&(end, _)| end <= left.start);
+            for &(end, id) in &self.ends[first..] {
                 let count = end.min(left.end) - left.start;
                 for rows in placed.rows.select(local..local + count) {
-                    let is_alike = last_label.replace(label) == Some(label);
+                    let is_alike = last_id.replace(id) == Some(id);
                     match runs.last_mut() {
                         Some(last) if is_alike && last.end == rows.start => last.end = rows.end,
                         _ => runs.push(rows),

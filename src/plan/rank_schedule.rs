@@ -1,13 +1,13 @@
-//! One rank's way through one part: what it trades with its team, then its stages.
+//! One rank's way through one sub-batch: what it trades with its team, then its stages.
 
 use std::ops::Range;
 
 use super::Schedule;
+use super::assignment::Assignment;
 use super::buffers::Extents;
 use super::heads::Heads;
-use super::part::{Placed, Queries, SIDES, Side};
-use super::seat::Seat;
 use super::span::{KeyBlock, Token};
+use super::sub_batch::{Placed, Queries, SIDES, Side};
 use crate::Result;
 use crate::rows::Rows;
 
@@ -41,7 +41,7 @@ pub(crate) struct Target<R> {
 #[derive(Debug)]
 pub(crate) struct Stage<R> {
     pub keys: usize,
-    /// An index into the part's blocks. A stage in which this rank only sends has none.
+    /// An index into the sub-batch's blocks. A stage in which this rank only sends has none.
     pub block: Option<usize>,
     pub sources: Vec<Source<R>>,
     pub targets: Vec<Target<R>>,
@@ -49,9 +49,9 @@ pub(crate) struct Stage<R> {
 
 /// `R` stands for a set of rows, in the form that the executor keeps them.
 #[derive(Debug)]
-pub(crate) struct Itinerary<R> {
+pub(crate) struct RankSchedule<R> {
     pub extents: Extents,
-    /// By side, the rows of the caller's tensors that the part covers.
+    /// By side, the rows of the caller's tensors that the sub-batch covers.
     pub covered: [Range<usize>; 2],
     /// By side, those that are not padding, counted from the first covered.
     pub real: [R; 2],
@@ -71,7 +71,7 @@ pub(crate) struct Itinerary<R> {
     pub stages: Vec<Stage<R>>,
 }
 
-/// What the device must know of a part.
+/// What the device must know of a sub-batch.
 pub(crate) struct Work {
     pub samples: Vec<Range<u32>>,
     pub tokens: Vec<Token>,
@@ -79,22 +79,22 @@ pub(crate) struct Work {
 }
 
 impl Schedule {
-    /// `rank`'s way through each part. `keep` converts each set of rows.
-    pub(crate) fn itineraries<R>(
+    /// `rank`'s way through each sub-batch. `keep` converts each set of rows.
+    pub(crate) fn of_rank<R>(
         &self,
         rank: usize,
         mut keep: impl FnMut(&Rows) -> R,
-    ) -> Result<Vec<(Itinerary<R>, Work)>> {
-        let itinerary = |seat: Seat<'_>| {
-            let places = Places::new(seat);
-            Guide::new(seat, &places).itinerary(&mut keep)
+    ) -> Result<Vec<(RankSchedule<R>, Work)>> {
+        let build = |assignment: Assignment<'_>| {
+            let held_rows = HeldRows::new(assignment);
+            Builder::new(assignment, &held_rows).build(&mut keep)
         };
-        Ok(self.seats(rank)?.map(itinerary).collect())
+        Ok(self.assignments(rank)?.map(build).collect())
     }
 }
 
 /// Where a rank keeps its team's tokens.
-struct Places {
+struct HeldRows {
     extents: Extents,
     /// By side, their rows in the tensors that hold them.
     held: [Rows; 2],
@@ -104,16 +104,16 @@ struct Places {
     home_rows: Rows,
 }
 
-impl Places {
-    fn new(seat: Seat<'_>) -> Self {
-        let (team, extents) = (seat.team(), seat.extents());
+impl HeldRows {
+    fn new(assignment: Assignment<'_>) -> Self {
+        let (team, extents) = (assignment.team(), assignment.extents());
         let keys = team.held(Side::Key);
-        let guests = if extents.gathers { team.needed.runs() } else { &[] };
-        let home = Rows::union([keys.runs(), guests].concat());
+        let gathered = if extents.gathers { team.needed.runs() } else { &[] };
+        let home = Rows::union([keys.runs(), gathered].concat());
         // Rows that are copied anyway leave their padding behind.
         let held = SIDES.map(|side| match extents.regroups {
             true => tight(team.held(side)),
-            false => seat.part.holdings(side)[seat.rank].rows.clone(),
+            false => assignment.sub_batch.holdings(side)[assignment.rank].rows.clone(),
         });
         let home_rows = if home.len() == keys.len() { held[1].clone() } else { tight(&home) };
         Self { extents, held, home, home_rows }
@@ -130,9 +130,9 @@ fn rows_of(placed: Placed<'_>, tokens: &Rows) -> Rows {
     if has_gaps { placed.rows.at(&locals) } else { locals }
 }
 
-/// Works out one itinerary.
-struct Guide<'a> {
-    seat: Seat<'a>,
+/// Works out one schedule.
+struct Builder<'a> {
+    assignment: Assignment<'a>,
     extents: Extents,
     /// The team's.
     queries: Queries<'a>,
@@ -141,62 +141,71 @@ struct Guide<'a> {
     blocks: Vec<KeyBlock>,
 }
 
-impl<'a> Guide<'a> {
-    fn new(seat: Seat<'a>, places: &'a Places) -> Self {
-        let placed =
-            |side| Placed { tokens: seat.team().held(side), rows: &places.held[side as usize] };
+impl<'a> Builder<'a> {
+    fn new(assignment: Assignment<'a>, held_rows: &'a HeldRows) -> Self {
+        let placed = |side| Placed {
+            tokens: assignment.team().held(side),
+            rows: &held_rows.held[side as usize],
+        };
         Self {
-            seat,
-            extents: places.extents,
-            queries: seat.part.queries(placed(Side::Query)),
+            assignment,
+            extents: held_rows.extents,
+            queries: assignment.sub_batch.queries(placed(Side::Query)),
             keys: placed(Side::Key),
-            home: Placed { tokens: &places.home, rows: &places.home_rows },
+            home: Placed { tokens: &held_rows.home, rows: &held_rows.home_rows },
             blocks: Vec::new(),
         }
     }
 
-    fn itinerary<R>(mut self, keep: &mut impl FnMut(&Rows) -> R) -> (Itinerary<R>, Work) {
-        let (Seat { part, teams, choice, rank, .. }, extents) = (self.seat, self.extents);
-        let steps = if extents.exchanges() { &teams.steps[..] } else { &[] };
-        let (together, in_turn) = steps.split_at(if extents.gathers { steps.len() } else { 0 });
+    fn build<R>(mut self, keep: &mut impl FnMut(&Rows) -> R) -> (RankSchedule<R>, Work) {
+        let (Assignment { sub_batch, teams, choice, rank, .. }, extents) =
+            (self.assignment, self.extents);
+        let distances = if extents.exchanges() { &teams.distances[..] } else { &[] };
+        let (together, one_by_one) =
+            distances.split_at(if extents.gathers { distances.len() } else { 0 });
         let mut stages = vec![self.stage(together, keep)];
-        stages.extend(in_turn.chunks(1).map(|step| self.stage(step, keep)));
+        stages.extend(one_by_one.chunks(1).map(|distance| self.stage(distance, keep)));
 
         let (queries, keys) = (self.queries.placed, self.keys);
         let members = (rank - rank % teams.members..).zip(&choice.heads).map(|(rank, heads)| {
-            let rows = SIDES
-                .map(|side| self.seat.team().held(side).locate(&part.holdings(side)[rank].tokens));
+            let rows = SIDES.map(|side| {
+                self.assignment.team().held(side).locate(&sub_batch.holdings(side)[rank].tokens)
+            });
             Member { rank, heads: heads.clone(), rows: rows.each_ref().map(&mut *keep) }
         });
-        let real = SIDES.map(|side| &part.holdings(side)[rank].rows);
-        let padding = |side: usize| Rows::from(0..part.covered[side].len()).difference(real[side]);
-        let itinerary = Itinerary {
+        let real = SIDES.map(|side| &sub_batch.holdings(side)[rank].rows);
+        let padding =
+            |side: usize| Rows::from(0..sub_batch.covered[side].len()).difference(real[side]);
+        let schedule = RankSchedule {
             extents,
             team: members.collect(),
-            covered: part.covered.clone(),
+            covered: sub_batch.covered.clone(),
             real: real.map(&mut *keep),
             padding: [0, 1].map(|side| keep(&padding(side))),
             real_end: real[0].end(),
             held: [queries.rows.end(), keys.rows.end()],
             held_keys: keep(keys.rows),
-            heads: self.seat.heads().clone(),
+            heads: self.assignment.heads().clone(),
             home_rows: keep(&rows_of(self.home, keys.tokens)),
             stages,
         };
-        let tokens = part.tokens(Side::Query, queries);
-        (itinerary, Work { samples: self.queries.samples, tokens, blocks: self.blocks })
+        let tokens = sub_batch.tokens(Side::Query, queries);
+        (schedule, Work { samples: self.queries.samples, tokens, blocks: self.blocks })
     }
 
-    /// The next stage, which takes keys from the teams `steps` behind and gives to those as far ahead.
-    fn stage<R>(&mut self, steps: &[usize], keep: &mut impl FnMut(&Rows) -> R) -> Stage<R> {
-        let Seat { part, teams, rank, .. } = self.seat;
+    /// The next stage, which takes keys from the teams `distances` behind and gives to those as far ahead.
+    fn stage<R>(&mut self, distances: &[usize], keep: &mut impl FnMut(&Rows) -> R) -> Stage<R> {
+        let Assignment { sub_batch, teams, rank, .. } = self.assignment;
         let ranks = teams.teams.len() * teams.members;
-        let arriving = Vec::from_iter(steps.iter().map(|step| {
-            let source = (rank + ranks - step * teams.members) % ranks;
-            (source, self.seat.team().needed.intersection(teams.of_rank(source).held(Side::Key)))
+        let arriving = Vec::from_iter(distances.iter().map(|distance| {
+            let source = (rank + ranks - distance * teams.members) % ranks;
+            (
+                source,
+                self.assignment.team().needed.intersection(teams.of_rank(source).held(Side::Key)),
+            )
         }));
-        let leaving = steps.iter().map(|step| {
-            let target = (rank + step * teams.members) % ranks;
+        let leaving = distances.iter().map(|distance| {
+            let target = (rank + distance * teams.members) % ranks;
             (target, self.keys.tokens.intersection(&teams.of_rank(target).needed))
         });
 
@@ -206,7 +215,7 @@ impl<'a> Guide<'a> {
             false => Placed { tokens: &arriving[0].1, rows: &tight(&arriving[0].1) },
         };
         let block = (is_first || !keys.tokens.is_empty()).then(|| {
-            self.blocks.push(part.block(&self.queries, keys));
+            self.blocks.push(sub_batch.block(&self.queries, keys));
             self.blocks.len() - 1
         });
         let sources = arriving.iter().filter(|(_, tokens)| !tokens.is_empty());

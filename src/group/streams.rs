@@ -8,19 +8,19 @@ use crate::device::runtime::{Marker, Stream};
 
 /// The two streams of one call. However the call ends, the caller's stream then waits for the other,
 /// so that the call's tensors and workspace may be reused or freed in its order.
-pub(crate) struct Lanes<'a> {
+pub(crate) struct Streams<'a> {
     pub(super) group: &'a Group,
     pub compute: Stream,
     pub transfer: Stream,
     pub(super) tag: u64,
 }
 
-impl<'a> Lanes<'a> {
-    /// Starts with the transfer lane behind all work so far. If the call `exchanges` nothing with
-    /// other ranks, both lanes are the caller's stream.
+impl<'a> Streams<'a> {
+    /// Starts with the transfer stream behind all work so far. If the call `exchanges` nothing with
+    /// other ranks, both streams are the caller's stream.
     pub fn open(
         group: &'a Group,
-        _turn: &'a Workspace<'_>,
+        _workspace: &'a Workspace<'_>,
         exchanges: bool,
         tag: u64,
     ) -> Result<Self> {
@@ -28,12 +28,12 @@ impl<'a> Lanes<'a> {
         history.store(fingerprint((history.load(Relaxed), tag)), Relaxed);
         let compute = group.device().runtime.stream();
         let transfer = group.0.side_stream.filter(|_| exchanges).unwrap_or(compute);
-        let lanes = Self { group, compute, transfer, tag };
-        lanes.order(compute, transfer)?;
-        Ok(lanes)
+        let streams = Self { group, compute, transfer, tag };
+        streams.order(compute, transfer)?;
+        Ok(streams)
     }
 
-    /// Makes each lane wait for what the other has been given so far.
+    /// Makes each stream wait for what the other has been given so far.
     pub fn meet(&self) -> Result<()> {
         self.order(self.compute, self.transfer)?;
         self.order(self.transfer, self.compute)
@@ -59,9 +59,9 @@ impl<'a> Lanes<'a> {
     }
 }
 
-impl Drop for Lanes<'_> {
+impl Drop for Streams<'_> {
     fn drop(&mut self) {
-        // Only a call that is already failing gets here with the lanes apart. If even this fails,
+        // Only a call that is already failing gets here with the streams apart. If even this fails,
         // the device is lost and runs nothing more.
         let _ = self.order(self.transfer, self.compute);
     }

@@ -1,22 +1,22 @@
 //! The executor: one pipeline for both passes and every strategy.
 //!
-//! A *round* is one stage for one chunk of heads. While a round computes, the transfer lane gives
-//! back the previous round's results and fetches the next one's inputs. The lanes meet between
+//! A *round* is one stage for one chunk of heads. While a round computes, the transfer stream gives
+//! back the previous round's results and fetches the next one's inputs. The streams meet between
 //! rounds, so two slots of each buffer are enough.
 
-mod moves;
-mod places;
+mod locations;
+mod transfers;
 
-use super::plan::{Leg, Plan};
+use super::plan::{Plan, SubPlan};
 use crate::device::kernels::Pass;
 use crate::device::raw::Raw;
 use crate::group::Workspace;
-use crate::group::lanes::Lanes;
+use crate::group::streams::Streams;
 use crate::group::transfer::Arena;
 use crate::plan::buffers::{Buffers, Slots};
 use crate::plan::heads::Heads;
-use crate::plan::itinerary::{Itinerary, Stage};
-use crate::plan::part::Side;
+use crate::plan::rank_schedule::{RankSchedule, Stage};
+use crate::plan::sub_batch::Side;
 use crate::tensor::select::Pick;
 use crate::{DType, Group, Result};
 
@@ -51,50 +51,50 @@ pub(super) struct Launch<const I: usize, const Q: usize, const K: usize> {
     pub spare_multiprocessors: usize,
 }
 
-/// Where one pass over one leg keeps things.
+/// Where one pass over one sub-batch keeps things.
 #[derive(Clone, Copy)]
-pub(super) struct Site<'a> {
+pub(super) struct Resources<'a> {
     pub group: &'a Group,
-    pub itinerary: &'a Itinerary<Pick>,
+    pub schedule: &'a RankSchedule<Pick>,
     pub buffers: Buffers,
     workspace: u64,
     pub run_table: u64,
     dtype: DType,
 }
 
-impl<'a> Site<'a> {
+impl<'a> Resources<'a> {
     pub fn new(
         plan: &'a Plan,
-        leg: &'a Leg,
+        sub_plan: &'a SubPlan,
         workspace: &Workspace<'_>,
         dtype: DType,
         pass: Pass,
     ) -> Self {
         Self {
             group: &plan.0.group,
-            itinerary: &leg.itinerary,
-            buffers: leg.buffers(plan.config(), dtype, pass).0,
+            schedule: &sub_plan.schedule,
+            buffers: sub_plan.buffers(plan.config(), dtype, pass).0,
             workspace: workspace.address,
             run_table: plan.0.run_table.address(),
             dtype,
         }
     }
 
-    pub fn arena(&self, slots: Slots, turn: usize) -> Arena {
-        Arena { address: self.workspace + slots.offset(turn) as u64, bytes: slots.bytes }
+    pub fn arena(&self, slots: Slots, index: usize) -> Arena {
+        Arena { address: self.workspace + slots.offset(index) as u64, bytes: slots.bytes }
     }
 
-    pub fn open_lanes(&self, workspace: &'a Workspace<'_>, tag: u64) -> Result<Lanes<'a>> {
-        Lanes::open(self.group, workspace, self.itinerary.extents.exchanges(), tag)
+    pub fn open_streams(&self, workspace: &'a Workspace<'_>, tag: u64) -> Result<Streams<'a>> {
+        Streams::open(self.group, workspace, self.schedule.extents.exchanges(), tag)
     }
 
     pub fn scratch(&self) -> u64 {
         self.workspace + self.buffers.bytes as u64
     }
 
-    /// The rows of a whole batch's tensor that this leg covers.
+    /// The rows of a whole batch's tensor that this sub-batch covers.
     pub fn covered(&self, side: Side, tensor: Raw) -> Raw {
-        tensor.slice_rows(self.itinerary.covered[side as usize].clone())
+        tensor.slice_rows(self.schedule.covered[side as usize].clone())
     }
 }
 
@@ -107,50 +107,50 @@ struct Round<'a> {
     is_last: bool,
 }
 
-/// One pass over one leg. `inputs` and `results` are the caller's, cut to the leg's rows.
-pub(super) struct Walk<'a, const I: usize, const Q: usize, const K: usize> {
-    pub site: Site<'a>,
-    pub lanes: Lanes<'a>,
+/// One pass over one sub-batch. `inputs` and `results` are the caller's, cut to the sub-batch's rows.
+pub(super) struct Executor<'a, const I: usize, const Q: usize, const K: usize> {
+    pub resources: Resources<'a>,
+    pub streams: Streams<'a>,
     pub inputs: Tensors<I, 2>,
     pub results: Tensors<Q, K>,
 }
 
-impl<'a, const I: usize, const Q: usize, const K: usize> Walk<'a, I, Q, K> {
-    /// Runs all rounds. `launch` enqueues a kernel on the compute lane.
+impl<'a, const I: usize, const Q: usize, const K: usize> Executor<'a, I, Q, K> {
+    /// Runs all rounds. `launch` enqueues a kernel on the compute stream.
     ///
     /// # Safety
     /// The tensors have the plan's shapes. In the order of the caller's stream they are valid,
     /// nothing else writes the inputs, and nothing else uses the results or the workspace.
     pub unsafe fn run(self, mut launch: impl FnMut(Launch<I, Q, K>) -> Result<()>) -> Result<()> {
-        let rounds = self.site.itinerary.extents.chunks * self.site.itinerary.stages.len();
+        let rounds = self.resources.schedule.extents.chunks * self.resources.schedule.stages.len();
         self.fetch(self.round(0))?;
         for index in 0..rounds {
-            self.lanes.meet()?;
+            self.streams.meet()?;
             // Transfers go first: a persistent kernel leaves no room to those that come after it.
             let returns = index > 0 && self.give_back(self.round(index - 1))?;
             let fetches = index + 1 < rounds && self.fetch(self.round(index + 1))?;
-            let spare = if returns || fetches { self.lanes.multiprocessors() } else { 0 };
+            let spare = if returns || fetches { self.streams.multiprocessors() } else { 0 };
             self.launch_of(self.round(index), spare).map_or(Ok(()), &mut launch)?;
         }
-        self.lanes.meet()?;
+        self.streams.meet()?;
         self.give_back(self.round(rounds - 1))?;
-        self.lanes.close()
+        self.streams.close()
     }
 
     fn round(&self, index: usize) -> Round<'a> {
-        let stages = &self.site.itinerary.stages;
-        let (chunk, step) = (index / stages.len(), index % stages.len());
+        let stages = &self.resources.schedule.stages;
+        let (chunk, stage_index) = (index / stages.len(), index % stages.len());
         Round {
             index,
             chunk,
-            stage: &stages[step],
-            is_first: step == 0,
-            is_last: step + 1 == stages.len(),
+            stage: &stages[stage_index],
+            is_first: stage_index == 0,
+            is_last: stage_index + 1 == stages.len(),
         }
     }
 
     fn launch_of(&self, round: Round<'_>, spare_multiprocessors: usize) -> Option<Launch<I, Q, K>> {
-        let heads = self.chunk_of(&self.site.itinerary.heads, round);
+        let heads = self.chunk_of(&self.resources.schedule.heads, round);
         let block = round.stage.block.filter(|_| !heads.kv.is_empty())?;
         Some(Launch {
             block,
