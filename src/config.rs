@@ -304,6 +304,14 @@ fn default_scale(head_dim: usize) -> f32 {
     (head_dim as f64).powf(-0.5) as f32
 }
 
+/// Checks a model's kinds of layer, of which there must be at least one.
+pub(crate) fn check_layers(layers: &[&Config]) -> Result<()> {
+    if layers.is_empty() {
+        return Err(Error::invalid("the list of layers", "empty", "at least one config"));
+    }
+    layers.iter().try_for_each(|layer| layer.check())
+}
+
 pub(crate) fn check_divisor(name: &'static str, part: usize, of: &str, whole: usize) -> Result<()> {
     if whole.checked_rem(part) != Some(0) {
         return Err(Error::invalid(name, part, format!("a divisor of {of} ({whole})")));

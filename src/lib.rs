@@ -38,7 +38,9 @@ mod documents;
 mod dropout;
 mod dtype;
 mod error;
+mod first_failure;
 mod group;
+mod intervals;
 pub mod limits;
 #[cfg(any(doc, doctest))]
 pub mod manual;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::intervals::widen;
+
 /// A set of rows. A tensor that holds just these rows keeps them in ascending order, so the `i`th
 /// is at *local* row `i`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -65,7 +67,7 @@ impl Rows {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = usize> {
-        self.runs.iter().flat_map(|run| run.start as usize..run.end as usize)
+        self.runs.iter().flat_map(widen)
     }
 
     /// The parts of the set inside `range`, each with its first local row.

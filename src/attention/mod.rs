@@ -1,14 +1,15 @@
 //! The safe calls: check everything, then run a plan.
 
 mod arguments;
+mod checks;
 mod executor;
 mod passes;
 mod plan;
 #[cfg(test)]
 mod tests;
 
-use arguments::{CheckedInputs, Checker, check_presence};
 pub use arguments::{Gradients, Inputs, Saved, Upstream};
+use checks::{CheckedInputs, Checker, check_presence};
 pub use plan::Plan;
 
 use crate::device::kernels::Partial;

@@ -1,12 +1,12 @@
 //! What the forward and the backward pass each add to the common executor.
 
-use super::arguments::CheckedInputs;
+use super::checks::CheckedInputs;
 use super::executor::{Executor, Launch, Resources, Tensors};
 use super::{Gradients, Plan, Saved};
 use crate::device::kernels::{Backward, DeltaSource, Forward, Operands, Pass, RowCopy};
 use crate::device::raw::Raw;
 use crate::group::fingerprint;
-use crate::plan::sub_batch::Side;
+use crate::plan::holding::Side;
 use crate::{DType, Result};
 
 /// # Safety

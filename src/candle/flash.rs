@@ -16,7 +16,7 @@
 //! assert!(gradients.get(&x).is_some());
 //! # Ok::<(), candle_core::Error>(())
 //! ```
-#![allow(clippy::too_many_arguments)]
+#![allow(clippy::too_many_arguments, unused_variables, reason = "candle-flash-attn's signatures")]
 
 use candle_core::{DType, Result, Tensor};
 
@@ -32,7 +32,8 @@ pub fn flash_attn(
     softmax_scale: f32,
     causal: bool,
 ) -> Result<Tensor> {
-    flash_attn_windowed(q, k, v, softmax_scale, None, causal.then_some(0))
+    let options = options(None, softmax_scale, [None, causal.then_some(0)], 0.0)?;
+    batched([q, k, v], options)
 }
 
 /// [`flash_attn`] within a window. A right window of 0 is causal.
@@ -44,16 +45,8 @@ pub fn flash_attn_windowed(
     window_size_left: Option<usize>,
     window_size_right: Option<usize>,
 ) -> Result<Tensor> {
-    flash_attn_alibi_windowed_softcap(
-        q,
-        k,
-        v,
-        None,
-        softmax_scale,
-        window_size_left,
-        window_size_right,
-        0.0,
-    )
+    let options = options(None, softmax_scale, [window_size_left, window_size_right], 0.0)?;
+    batched([q, k, v], options)
 }
 
 /// [`flash_attn`] with one ALiBi slope for each query head.
@@ -65,7 +58,8 @@ pub fn flash_attn_alibi(
     softmax_scale: f32,
     causal: bool,
 ) -> Result<Tensor> {
-    flash_attn_alibi_windowed(q, k, v, alibi_slopes, softmax_scale, None, causal.then_some(0))
+    let options = options(Some(alibi_slopes), softmax_scale, [None, causal.then_some(0)], 0.0)?;
+    batched([q, k, v], options)
 }
 
 /// [`flash_attn_alibi`] within a window.
@@ -78,16 +72,9 @@ pub fn flash_attn_alibi_windowed(
     window_size_left: Option<usize>,
     window_size_right: Option<usize>,
 ) -> Result<Tensor> {
-    flash_attn_alibi_windowed_softcap(
-        q,
-        k,
-        v,
-        Some(alibi_slopes),
-        softmax_scale,
-        window_size_left,
-        window_size_right,
-        0.0,
-    )
+    let options =
+        options(Some(alibi_slopes), softmax_scale, [window_size_left, window_size_right], 0.0)?;
+    batched([q, k, v], options)
 }
 
 /// [`flash_attn`] with every option. A `softcap` of 0 is none.
@@ -101,12 +88,9 @@ pub fn flash_attn_alibi_windowed_softcap(
     window_size_right: Option<usize>,
     softcap: f32,
 ) -> Result<Tensor> {
-    let ((batch, queries, ..), (_, keys, ..)) = (q.dims4()?, k.dims4()?);
-    limits::check("documents", batch, MAX_DOCUMENTS)?;
-    let offsets = |length: usize| Vec::from_iter((0..=batch).map(|row| row.saturating_mul(length)));
     let options =
         options(alibi_slopes, softmax_scale, [window_size_left, window_size_right], softcap)?;
-    attend::<Candle, _>([q, k, v], [&offsets(queries), &offsets(keys)], options)
+    batched([q, k, v], options)
 }
 
 /// Attention over packed `[tokens, heads, dim]` tensors. `seqlens` are cumulative, from 0.
@@ -121,18 +105,8 @@ pub fn flash_attn_varlen(
     softmax_scale: f32,
     causal: bool,
 ) -> Result<Tensor> {
-    flash_attn_varlen_windowed(
-        q,
-        k,
-        v,
-        seqlens_q,
-        seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        softmax_scale,
-        None,
-        causal.then_some(0),
-    )
+    let options = options(None, softmax_scale, [None, causal.then_some(0)], 0.0)?;
+    varlen([q, k, v], [seqlens_q, seqlens_k], options)
 }
 
 /// [`flash_attn_varlen`] within a window. A right window of 0 is causal.
@@ -148,20 +122,8 @@ pub fn flash_attn_varlen_windowed(
     window_size_left: Option<usize>,
     window_size_right: Option<usize>,
 ) -> Result<Tensor> {
-    flash_attn_varlen_alibi_windowed_softcap(
-        q,
-        k,
-        v,
-        None,
-        seqlens_q,
-        seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        softmax_scale,
-        window_size_left,
-        window_size_right,
-        0.0,
-    )
+    let options = options(None, softmax_scale, [window_size_left, window_size_right], 0.0)?;
+    varlen([q, k, v], [seqlens_q, seqlens_k], options)
 }
 
 /// [`flash_attn_varlen`] with one ALiBi slope for each query head.
@@ -177,19 +139,8 @@ pub fn flash_attn_varlen_alibi(
     softmax_scale: f32,
     causal: bool,
 ) -> Result<Tensor> {
-    flash_attn_varlen_alibi_windowed(
-        q,
-        k,
-        v,
-        alibi_slopes,
-        seqlens_q,
-        seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        softmax_scale,
-        None,
-        causal.then_some(0),
-    )
+    let options = options(Some(alibi_slopes), softmax_scale, [None, causal.then_some(0)], 0.0)?;
+    varlen([q, k, v], [seqlens_q, seqlens_k], options)
 }
 
 /// [`flash_attn_varlen_alibi`] within a window.
@@ -206,20 +157,9 @@ pub fn flash_attn_varlen_alibi_windowed(
     window_size_left: Option<usize>,
     window_size_right: Option<usize>,
 ) -> Result<Tensor> {
-    flash_attn_varlen_alibi_windowed_softcap(
-        q,
-        k,
-        v,
-        Some(alibi_slopes),
-        seqlens_q,
-        seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        softmax_scale,
-        window_size_left,
-        window_size_right,
-        0.0,
-    )
+    let options =
+        options(Some(alibi_slopes), softmax_scale, [window_size_left, window_size_right], 0.0)?;
+    varlen([q, k, v], [seqlens_q, seqlens_k], options)
 }
 
 /// [`flash_attn_varlen`] with every option. A `softcap` of 0 is none.
@@ -237,14 +177,24 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
     window_size_right: Option<usize>,
     softcap: f32,
 ) -> Result<Tensor> {
-    let _ = (max_seqlen_q, max_seqlen_k);
-    let offsets = |seqlens: &Tensor| {
-        seqlens.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::I64)?.to_vec1::<i64>()
-    };
-    q.dims3().and(k.dims3())?;
     let options =
         options(alibi_slopes, softmax_scale, [window_size_left, window_size_right], softcap)?;
-    attend::<Candle, _>([q, k, v], [&offsets(seqlens_q)?, &offsets(seqlens_k)?], options)
+    varlen([q, k, v], [seqlens_q, seqlens_k], options)
+}
+
+fn batched([q, k, v]: [&Tensor; 3], options: Options) -> Result<Tensor> {
+    let ((batch, queries, ..), (_, keys, ..)) = (q.dims4()?, k.dims4()?);
+    limits::check("documents", batch, MAX_DOCUMENTS)?;
+    let offsets = |length: usize| Vec::from_iter((0..=batch).map(|row| row.saturating_mul(length)));
+    attend::<Candle, _>([q, k, v], [&offsets(queries), &offsets(keys)], options)
+}
+
+fn varlen([q, k, v]: [&Tensor; 3], seqlens: [&Tensor; 2], options: Options) -> Result<Tensor> {
+    q.dims3().and(k.dims3())?;
+    let [of_queries, of_keys] = seqlens.map(|seqlens| {
+        seqlens.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::I64)?.to_vec1::<i64>()
+    });
+    attend::<Candle, _>([q, k, v], [&of_queries?, &of_keys?], options)
 }
 
 fn options(

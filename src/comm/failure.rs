@@ -10,11 +10,11 @@ use crate::{Error, Result};
 /// Long enough for a rank that writes a checkpoint while the others wait.
 pub(super) const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
 
-pub(super) const PANICKED: &str = "it panicked";
+pub(crate) const PANICKED: &str = "it panicked";
 pub(super) const LEFT: &str = "it left the group while another rank waited for it";
 pub(super) const VANISHED: &str = "its process was killed or ended, or its connection was lost";
 
-pub(super) fn of_rank(rank: usize, reason: &dyn Display) -> Error {
+pub(crate) fn of_rank(rank: usize, reason: &dyn Display) -> Error {
     Error::RankFailed { rank, reason: reason.to_string() }
 }
 

@@ -183,14 +183,20 @@ pub(crate) struct Partial {
 /// No method is given an empty tensor, except `k`, `v`, `d_k` and `d_v` of a block without keys.
 pub(crate) trait Kernels: Send + Sync {
     /// Refuses head dims that this device cannot run.
-    fn check_dims(&self, qk_dim: usize, v_dim: usize) -> Result<()>;
+    fn check_dims(&self, _qk_dim: usize, _v_dim: usize) -> Result<()> {
+        Ok(())
+    }
 
     /// Refuses a type, stride or alignment that attention on this device cannot take. A slice of
     /// rows or heads of an accepted tensor is accepted too, as is a dense one in fresh memory.
-    fn check_operand(&self, name: &'static str, tensor: &Raw) -> Result<()>;
+    fn check_operand(&self, _name: &'static str, _tensor: &Raw) -> Result<()> {
+        Ok(())
+    }
 
     /// The same for a [remainder](Forward::remainder), which needs only half the alignment.
-    fn check_remainder(&self, tensor: &Raw) -> Result<()>;
+    fn check_remainder(&self, _tensor: &Raw) -> Result<()> {
+        Ok(())
+    }
 
     /// Uploads tables on the caller's stream.
     fn prepare(&self, problem: Problem) -> Result<Box<dyn Prepared>>;

@@ -41,7 +41,19 @@ pub(crate) trait Runtime: Send + Sync {
     fn stream(&self) -> Stream;
 
     /// Whether the caller's stream is being captured into a graph.
-    fn is_capturing(&self) -> Result<bool>;
+    fn is_capturing(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Makes this the calling thread's device, for a library that takes it from there.
+    fn make_current(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Keeps this thread's later calls from spoiling a graph that another thread is capturing.
+    fn ignore_captures(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// At least one byte, with arbitrary contents, ready in the order of the caller's stream.
     fn allocate(&self, bytes: usize) -> Result<u64>;
@@ -84,6 +96,9 @@ pub(crate) trait Runtime: Send + Sync {
 
     /// Holds back later work in `stream` until `event`, which may be another device's.
     fn wait(&self, stream: Stream, event: Event) -> Result<()>;
+
+    /// Whether `event`'s stream has passed it. The device must be [current](Self::make_current).
+    fn is_passed(&self, event: Event) -> Result<bool>;
 
     /// Waits already enqueued still hold.
     ///
@@ -147,6 +162,11 @@ impl Marker {
 
     pub fn event(&self) -> Event {
         self.event
+    }
+
+    /// See [`Runtime::is_passed`].
+    pub fn is_passed(&self) -> Result<bool> {
+        self.runtime.is_passed(self.event)
     }
 }
 

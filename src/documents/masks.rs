@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Documents, wide};
+use crate::intervals::widen;
 use crate::limits::{self, MAX_RANGES};
 use crate::mask::Ranges;
 use crate::{Error, MaskRange, Result};
@@ -92,7 +93,7 @@ impl Documents {
             self = self.with_prefix_lm(&lengths)?;
         }
         if let Some(rows) = self.bidirectional.take() {
-            self = self.with_bidirectional(rows.iter().map(widened))?;
+            self = self.with_bidirectional(rows.iter().map(widen))?;
         }
         match self.ranges.take() {
             Some(ranges) => self.with_ranges(ranges.given.iter().cloned()),
@@ -113,7 +114,7 @@ impl Documents {
             rows.start - old_start + start..rows.end - old_start + start
         };
         self = self.with_bidirectional(chosen.iter().flat_map(|&old| {
-            source.bidirectional_rows(old).iter().map(move |rows| moved(old, widened(rows)))
+            source.bidirectional_rows(old).iter().map(move |rows| moved(old, widen(rows)))
         }))?;
         let Some(ranges) = source.ranges() else { return Ok(self) };
         self.with_ranges(chosen.iter().flat_map(|&old| {
@@ -138,8 +139,4 @@ impl Documents {
     pub(crate) fn ranges(&self) -> Option<&Ranges> {
         self.ranges.as_deref()
     }
-}
-
-fn widened(rows: &Range<u32>) -> Range<usize> {
-    rows.start as usize..rows.end as usize
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::transfer::Transfer;
 use super::{Group, fingerprint};
 use crate::device::raw::Raw;
+use crate::intervals::even_share;
 use crate::{AsView, Error, Result, Sharding, Tensor};
 
 #[derive(Clone, Copy, Hash)]
@@ -17,7 +18,7 @@ impl Group {
     /// Which of `heads` heads this rank gets from [`tokens_to_heads`](Self::tokens_to_heads). Shares
     /// follow each other in rank order and differ by at most one head, so some may be empty.
     pub fn head_share(&self, heads: usize) -> Range<usize> {
-        self.head_share_of(self.rank(), heads)
+        even_share(heads, self.rank(), self.size())
     }
 
     /// An all-to-all from this rank's rows of all heads, `[rows_per_rank, heads, dim]`, to all rows
@@ -56,11 +57,6 @@ impl Group {
         })
     }
 
-    fn head_share_of(&self, rank: usize, heads: usize) -> Range<usize> {
-        let first = |rank: usize| (heads as u128 * rank as u128 / self.size() as u128) as usize;
-        first(rank)..first(rank + 1)
-    }
-
     /// # Safety
     /// As for [`transfer`](Self::transfer). `local` has this rank's rows and `whole` all rows, and
     /// the latter has this rank's share of the former's heads.
@@ -74,7 +70,7 @@ impl Group {
         let (owned, mine, table) = self.upload_owned(sharding)?;
         let mut transfer = Transfer::new(table.address());
         for (rank, &theirs) in owned.iter().enumerate() {
-            let their_heads = local.slice_heads(self.head_share_of(rank, local.heads));
+            let their_heads = local.slice_heads(even_share(local.heads, rank, self.size()));
             let (from, to) = match towards {
                 Towards::Heads => ((their_heads, mine), (whole, theirs)),
                 Towards::Tokens => ((whole, theirs), (their_heads, mine)),

@@ -1,20 +1,26 @@
 //! A device and a communicator together: collectives, and the state that calls share.
+//!
+//! The collectives use plain sends and receives, so they work over every communicator.
 
 mod all_to_all;
-mod collectives;
 mod fingerprint;
+mod shards;
+mod small_gathers;
 pub(crate) mod streams;
+mod sums;
 pub(crate) mod transfer;
 mod workspace;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
 
 pub(crate) use fingerprint::fingerprint;
 use parking_lot::Mutex;
 pub(crate) use workspace::Workspace;
 
+use crate::comm::failure;
 use crate::device::runtime::{Buffer, Stream};
+use crate::first_failure::FirstFailure;
 use crate::limits::{self, MAX_RANKS};
 use crate::{Communicator, DType, Device, Error, Layout, Result, Tensor};
 
@@ -40,7 +46,7 @@ struct Shared {
     call_lock: Mutex<()>,
     /// A hash of the tags of all calls so far.
     history: AtomicU64,
-    failure: OnceLock<Error>,
+    failure: FirstFailure,
 }
 
 impl Drop for Shared {
@@ -74,7 +80,7 @@ impl Group {
             spare: Mutex::default(),
             call_lock: Mutex::default(),
             history: AtomicU64::new(0),
-            failure: OnceLock::new(),
+            failure: FirstFailure::default(),
         })))
     }
 
@@ -110,9 +116,7 @@ impl Group {
         if self.size() == 1 {
             return body();
         }
-        if let Some(failure) = self.0.failure.get() {
-            return Err(failure.clone());
-        }
+        self.0.failure.check()?;
         let _on_panic = FailOnPanic(self);
         let check = || self.0.communicator.check();
         let result = check().and_then(|()| body()).and_then(|value| check().map(|()| value));
@@ -120,7 +124,7 @@ impl Group {
     }
 
     fn fail(&self, cause: &Error) {
-        if self.0.failure.set(cause.clone()).is_ok() {
+        if self.0.failure.record(cause) {
             self.0.communicator.abort(cause);
         }
     }
@@ -137,7 +141,7 @@ struct FailOnPanic<'a>(&'a Group);
 impl Drop for FailOnPanic<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.0.fail(&Error::RankFailed { rank: self.0.rank(), reason: "it panicked".into() });
+            self.0.fail(&failure::of_rank(self.0.rank(), &failure::PANICKED));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The one way rows move between ranks: pack, exchange, unpack.
 
+use super::Group;
 use super::streams::Streams;
 use crate::comm::Message;
 use crate::device::kernels::{RowCopy, Selection};
@@ -156,5 +157,21 @@ impl Streams<'_> {
             arrival.map_or(Ok(()), |from| copy(from, entry.selection, entry.rows, entry.add))?;
         }
         Ok(is_remote)
+    }
+}
+
+impl Group {
+    /// Runs `transfer` as a call of its own, in the order of the caller's stream.
+    ///
+    /// # Safety
+    /// In the order of the caller's stream, the tensors and the run table are valid, nothing else
+    /// writes what is sent, and nothing else uses the rows received.
+    pub(super) unsafe fn transfer(&self, transfer: &Transfer, tag: u64) -> Result<()> {
+        let bytes = transfer.staging_bytes(self.rank());
+        let workspace = self.workspace(bytes)?;
+        let streams = Streams::open(self, &workspace, true, tag)?;
+        // SAFETY: the stream starts behind the caller's stream, which waits for it in the end.
+        unsafe { streams.run(transfer, Arena { address: workspace.address, bytes })? };
+        streams.close()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::intervals::overlap;
 use crate::limits::MAX_TOKENS;
 
 /// Further than any two positions can be apart.
@@ -15,10 +16,6 @@ pub(super) struct Region {
     pub keys: Range<i64>,
     /// The least and the greatest `key - query`.
     pub diagonals: [i64; 2],
-}
-
-pub(super) fn overlap(a: &Range<i64>, b: &Range<i64>) -> Range<i64> {
-    a.start.max(b.start)..a.end.min(b.end)
 }
 
 impl Region {

@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
-use super::region::{ALL, FAR, Region, overlap};
+use super::region::{ALL, FAR, Region};
 use super::{Mask, distance};
 use crate::Documents;
+use crate::intervals::overlap;
 
 /// The rules as they hold for the queries of one document.
 pub(super) struct Rules<'a> {

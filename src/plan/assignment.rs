@@ -4,7 +4,8 @@ use super::buffers::Extents;
 use super::choice::Choice;
 use super::cost::{RankCost, Share};
 use super::heads::Heads;
-use super::sub_batch::{SIDES, Side, SubBatch};
+use super::holding::{SIDES, Side};
+use super::sub_batch::SubBatch;
 use super::teams::{Team, Teams};
 use crate::{Config, Strategy};
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::sub_batch::Placed;
+use super::holding::Placed;
 
 /// Tokens, cut into labelled ends.
 #[derive(Debug, Default)]

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::sub_batch::Side;
+use super::holding::Side;
 use crate::Config;
+use crate::intervals::even_share;
 
 /// Some query heads and the KV heads they use. Each of those KV heads has equally many of them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,22 +13,18 @@ pub(crate) struct Heads {
     pub kv: Range<usize>,
 }
 
-fn share(total: usize, index: usize, among: usize) -> Range<usize> {
-    total * index / among..total * (index + 1) / among
-}
-
 impl Heads {
     /// Members take whole KV heads while there are enough. Past that, several take the same KV
     /// head and split its query heads; a member left without a query head idles.
     pub fn of_member(config: &Config, member: usize, members: usize) -> Self {
         let (kv_heads, group) = (config.kv_heads, config.group());
         if members <= kv_heads {
-            let kv = share(kv_heads, member, members);
+            let kv = even_share(kv_heads, member, members);
             return Self { query: kv.start * group..kv.end * group, kv };
         }
         let head = ((member + 1) * kv_heads - 1) / members;
-        let sharers = share(members, head, kv_heads);
-        let mine = share(group, member - sharers.start, sharers.len());
+        let sharers = even_share(members, head, kv_heads);
+        let mine = even_share(group, member - sharers.start, sharers.len());
         if mine.is_empty() {
             return Self::default();
         }

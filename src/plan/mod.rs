@@ -11,11 +11,13 @@ pub(crate) mod buffers;
 mod choice;
 mod cost;
 pub(crate) mod heads;
+pub(crate) mod holding;
 pub(crate) mod rank_schedule;
 mod restrict;
 mod schedule;
+mod search;
 pub(crate) mod span;
-pub(crate) mod sub_batch;
+mod sub_batch;
 mod teams;
 #[cfg(test)]
 mod tests;

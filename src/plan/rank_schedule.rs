@@ -6,8 +6,9 @@ use super::Schedule;
 use super::assignment::Assignment;
 use super::buffers::Extents;
 use super::heads::Heads;
+use super::holding::{Placed, SIDES, Side};
 use super::span::{KeyBlock, Token};
-use super::sub_batch::{Placed, Queries, SIDES, Side};
+use super::sub_batch::Queries;
 use crate::Result;
 use crate::rows::Rows;
 

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
+use super::holding::Placed;
 use super::span::{Edge, Span, Visibility};
-use super::sub_batch::Placed;
 use crate::mask::Band;
 use crate::rows::Rows;
 

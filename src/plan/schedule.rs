@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use super::assignment::Assignment;
-use super::choice::{Choice, choose};
+use super::choice::Choice;
+use super::search::choose;
 use super::sub_batch::SubBatch;
 use super::teams::Teams;
+use crate::intervals::widen;
 use crate::rows::Rows;
 use crate::{Batch, Config, RankCost, Result, Strategy};
 
@@ -72,7 +74,7 @@ impl Schedule {
         }
         let tokens = self.assignments(rank)?.flat_map(|assignment| assignment.team().needed.runs());
         let runs = tokens.flat_map(|tokens| real.select(tokens.clone()));
-        Ok(runs.map(|run| run.start as usize..run.end as usize).collect())
+        Ok(runs.map(|run| widen(&run)).collect())
     }
 
     pub(super) fn assignments(&self, rank: usize) -> Result<impl Iterator<Item = Assignment<'_>>> {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::intervals::overlap;
+
 /// One end of a span's intervals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Edge {
@@ -45,7 +47,7 @@ impl Span {
     /// Its part among `rows`, which have some of its own.
     #[inline]
     pub fn within(&self, rows: &Range<u32>) -> Self {
-        let rows = self.rows.start.max(rows.start)..self.rows.end.min(rows.end);
+        let rows = overlap(&self.rows, rows);
         let skip = |edge: Edge| Edge { column: edge.after(rows.start - self.rows.start), ..edge };
         Self { start: skip(self.start), end: skip(self.end), rows }
     }

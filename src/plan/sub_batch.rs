@@ -3,20 +3,13 @@
 use std::ops::Range;
 
 use super::boundaries::Boundaries;
+use super::holding::{Holding, Placed, Side, moved};
 use super::restrict::{self, Axis};
 use super::span::{KeyBlock, Token};
+use crate::intervals::overlap;
 use crate::mask::{Band, Bands, Numbering};
 use crate::rows::Rows;
 use crate::{Batch, Config, Documents, Sharding};
-
-/// Queries or keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Side {
-    Query = 0,
-    Key = 1,
-}
-
-pub(crate) const SIDES: [Side; 2] = [Side::Query, Side::Key];
 
 /// A whole packed batch, or one sequence of a sequential one.
 ///
@@ -35,38 +28,6 @@ pub(crate) struct SubBatch {
     keys: Option<Vec<Holding>>,
     /// By side, each document's first token and its position. Empty unless an option needs them.
     starts: [Vec<(u32, i32)>; 2],
-}
-
-/// One rank's queries or keys.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Holding {
-    pub tokens: Rows,
-    /// Where they lie among the rows of its tensors that the sub-batch covers. The rest are padding.
-    pub rows: Rows,
-}
-
-impl Holding {
-    /// Each rank's, of sequences that are stacked, and whose tokens count from `first_token`.
-    fn of_ranks(shardings: &[Sharding], mut first_token: usize) -> Vec<Self> {
-        let mut holdings = vec![Self::default(); shardings[0].ranks()];
-        for (index, sharding) in shardings.iter().enumerate() {
-            for (holding, runs) in holdings.iter_mut().zip(sharding.all_real_runs()) {
-                for run in runs {
-                    holding.tokens.push(moved(run.tokens, first_token));
-                    holding.rows.push(moved(run.local_rows, index * sharding.rows_per_rank()));
-                }
-            }
-            first_token += sharding.documents().tokens();
-        }
-        holdings
-    }
-}
-
-/// Some tokens, and the rows at which a tensor keeps them. Its other rows are padding.
-#[derive(Clone, Copy)]
-pub(crate) struct Placed<'a> {
-    pub tokens: &'a Rows,
-    pub rows: &'a Rows,
 }
 
 /// The queries of a rank's launches, with what each block needs to know of them.
@@ -133,8 +94,7 @@ impl SubBatch {
         let mut reaches = Vec::with_capacity(met.len());
         for band in met {
             if let [run] = queries.runs() {
-                let shared = run.start.max(band.rows.start)..run.end.min(band.rows.end);
-                reaches.push(band.reach(shared));
+                reaches.push(band.reach(overlap(run, &band.rows)));
             } else if band.is_rectangle() {
                 reaches.push(band.columns.clone());
             } else {
@@ -188,10 +148,6 @@ impl SubBatch {
         }
         tokens
     }
-}
-
-fn moved(rows: Range<u32>, offset: usize) -> Range<u32> {
-    rows.start + offset as u32..rows.end + offset as u32
 }
 
 /// A piece's id is the first key of its document, or the first query of its sample.

@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-use super::sub_batch::{Side, SubBatch};
+use super::holding::Side;
+use super::sub_batch::SubBatch;
+use crate::intervals::overlap;
 use crate::rows::Rows;
 
 /// A count of key rows that cross to or from other teams.
@@ -78,8 +80,7 @@ impl Teams {
                 for (held, holder) in
                     holders[first..].iter().take_while(|(held, _)| held.start < run.end)
                 {
-                    rows_from[*holder] +=
-                        (held.end.min(run.end) - held.start.max(run.start)) as usize;
+                    rows_from[*holder] += overlap(held, run).len();
                 }
             }
             for (source, rows) in rows_from.iter_mut().map(std::mem::take).enumerate() {

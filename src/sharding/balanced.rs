@@ -11,6 +11,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::costs::Costs;
+use crate::intervals::even_share;
 use crate::rows::Rows;
 use crate::{Config, Documents};
 
@@ -27,7 +28,7 @@ pub(super) fn assign(documents: &Documents, layers: &[&Config], ranks: usize) ->
     let ceiling = total * (1000 + SLACK_PER_MILLE) / (1000 * ranks as u128);
     let mut rest = Rest { circle: &circle, free: (0..tokens).into(), cost: total };
     let shares = (0..ranks).map(|rank| {
-        let length = (tokens * (rank + 1) / ranks - tokens * rank / ranks) as u32;
+        let length = even_share(tokens, rank, ranks).len() as u32;
         let arc = rest.take(length, (ranks - rank) as u128, ceiling);
         Rows::union(arc.runs().iter().flat_map(|places| circle.tokens_at(places.clone())).collect())
     });

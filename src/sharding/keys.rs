@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Sharding;
+use crate::intervals::even_share;
 use crate::rows::Rows;
 use crate::{Documents, Error, Result};
 
@@ -58,7 +59,7 @@ impl Sharding {
         if ranks == 1 {
             return Ok(Self::whole(keys));
         }
-        let share = |rank: usize| (tokens * (rank + 1) / ranks - tokens * rank / ranks) as u32;
+        let share = |rank: usize| even_share(tokens, rank, ranks).len() as u32;
         let near = self.all_real_runs().enumerate().map(|(rank, runs)| {
             let wanted = Rows::from_iter(runs.flat_map(|run| self.keys_beside(run.tokens)));
             Vec::from_iter(wanted.select(0..share(rank)))

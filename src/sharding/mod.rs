@@ -11,6 +11,8 @@ use std::sync::Arc;
 
 pub use batch::Batch;
 
+use crate::config::check_layers;
+use crate::intervals::widen;
 use crate::limits::{check_index, check_rank_count};
 use crate::rows::Rows;
 use crate::{Config, Documents, Error, Result};
@@ -52,10 +54,7 @@ impl Sharding {
     /// where it can, so that little has to travel. The one to use unless you have a reason not to.
     pub fn balanced(documents: &Documents, layers: &[&Config], ranks: usize) -> Result<Self> {
         check_rank_count("ranks", ranks)?;
-        if layers.is_empty() {
-            return Err(Error::invalid("the list of layers", "empty", "at least one config"));
-        }
-        layers.iter().try_for_each(|layer| layer.check())?;
+        check_layers(layers)?;
         if ranks == 1 {
             return Ok(Self::whole(documents));
         }
@@ -153,7 +152,7 @@ impl Sharding {
     /// between documents is among them.
     pub fn tokens_of(&self, rank: usize) -> Result<Vec<Range<usize>>> {
         let runs = self.held_by(rank)?.runs().iter();
-        Ok(runs.map(|run| run.start as usize..run.end as usize).collect())
+        Ok(runs.map(widen).collect())
     }
 
     /// Picks `rank`'s rows from `values`, with `pad` in every row of padding.

@@ -6,6 +6,7 @@ use super::Tensor;
 use crate::device::kernels::{RowCopy, Run, Selection};
 use crate::device::raw::Raw;
 use crate::device::runtime::{Buffer, Runtime};
+use crate::intervals::widen;
 use crate::rows::Rows;
 use crate::{Device, Result, View};
 
@@ -41,7 +42,7 @@ impl RunTable {
     pub fn pick(&mut self, rows: &Rows) -> Pick {
         match rows.runs() {
             [] => Pick::default(),
-            [run] => Pick::range(run.start as usize..run.end as usize),
+            [run] => Pick::range(widen(run)),
             runs => {
                 let first_run = self.0.len();
                 let located = rows.located_runs();

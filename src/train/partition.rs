@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
 use super::{check_index, check_length, check_rank_count, select_rows};
+use crate::config::check_layers;
 use crate::rows::Rows;
 use crate::sharding::costs::Costs;
 use crate::{Config, Documents, Error, Result};
@@ -82,10 +83,7 @@ impl Partition {
         if documents.has_separate_keys() {
             return Err(Error::Unsupported("micro-batches with separate key offsets".into()));
         }
-        if layers.is_empty() {
-            return Err(Error::invalid("the list of layers", "empty", "at least one config"));
-        }
-        layers.iter().try_for_each(|layer| layer.check())?;
+        check_layers(layers)?;
         let mut bundles = bundle(documents, keys, &Costs::new(documents, layers));
         bundles.sort_by_key(|bundle| Reverse((bundle.tokens, bundle.cost)));
         if let Some(largest) = bundles.first().filter(|bundle| bundle.tokens > token_budget) {

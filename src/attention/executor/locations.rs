@@ -62,12 +62,8 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         if round.is_first && round.stage.sources.is_empty() {
             return own;
         }
-        self.buffers_like(
-            own,
-            self.resources.arena(self.resources.buffers.blocks, round.index),
-            self.resources.dtype,
-            round.stage.keys,
-        )
+        let slot = self.resources.arena(self.resources.buffers.blocks, round.index);
+        self.buffers_like(own, slot, self.resources.dtype, round.stage.keys)
     }
 
     /// The gradients of the chunk's first block. Other teams' contributions are added to them.
@@ -76,12 +72,8 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         if !schedule.extents.sums_key_gradients() {
             return results;
         }
-        self.buffers_like(
-            results,
-            self.resources.arena(self.resources.buffers.sums, round.chunk),
-            DType::F32,
-            schedule.stages[0].keys,
-        )
+        let slot = self.resources.arena(self.resources.buffers.sums, round.chunk);
+        self.buffers_like(results, slot, DType::F32, schedule.stages[0].keys)
     }
 
     pub(super) fn block_gradients(&self, round: Round<'_>) -> [Raw; K] {
@@ -89,11 +81,7 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         if round.is_first {
             return home;
         }
-        self.buffers_like(
-            home,
-            self.resources.arena(self.resources.buffers.partials, round.index),
-            self.resources.dtype,
-            round.stage.keys,
-        )
+        let slot = self.resources.arena(self.resources.buffers.partials, round.index);
+        self.buffers_like(home, slot, self.resources.dtype, round.stage.keys)
     }
 }

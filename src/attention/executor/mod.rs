@@ -15,8 +15,8 @@ use crate::group::streams::Streams;
 use crate::group::transfer::Arena;
 use crate::plan::buffers::{Buffers, Slots};
 use crate::plan::heads::Heads;
+use crate::plan::holding::Side;
 use crate::plan::rank_schedule::{RankSchedule, Stage};
-use crate::plan::sub_batch::Side;
 use crate::tensor::select::Pick;
 use crate::{DType, Group, Result};
 

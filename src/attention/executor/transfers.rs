@@ -4,8 +4,8 @@ use super::{Executor, Round};
 use crate::device::kernels::RowCopy;
 use crate::device::raw::Raw;
 use crate::group::transfer::Transfer;
+use crate::plan::holding::Side;
 use crate::plan::rank_schedule::Stage;
-use crate::plan::sub_batch::Side;
 use crate::tensor::select::Pick;
 use crate::{DType, Result};
 

@@ -12,6 +12,7 @@ use super::link::pause;
 use super::rendezvous::Wires;
 use super::wire::Notice;
 use crate::comm::failure;
+use crate::first_failure::FirstFailure;
 use crate::{Error, Result};
 
 /// How long a broken transport waits to hear which rank broke it.
@@ -34,7 +35,7 @@ pub(super) struct Job {
 
 #[derive(Default)]
 struct State {
-    failure: Option<Error>,
+    failure: FirstFailure,
     failed_at: Option<Instant>,
     has_left: bool,
     /// For each communicator that this rank holds, by the job's rank of each member.
@@ -79,7 +80,7 @@ impl Drop for Membership {
 
 impl Job {
     pub fn check(&self) -> Result<()> {
-        self.state.lock().failure.clone().map_or(Ok(()), Err)
+        self.state.lock().failure.check()
     }
 
     /// Fails the job because of this rank, unless it has failed already.
@@ -98,12 +99,12 @@ impl Job {
         if matches!(cause, Error::Communication(_)) && !self.wires.is_empty() {
             self.failed.wait_while_for(
                 &mut state,
-                |state| state.failure.is_none(),
+                |state| state.failure.check().is_ok(),
                 EXPLANATION_DELAY,
             );
         }
         self.fail(&mut state, cause.clone(), self.rank, &cause);
-        state.failure.clone().unwrap_or(cause)
+        state.failure.check().err().unwrap_or(cause)
     }
 
     /// Comes before the communicator connects, and so before any member can leave it.
@@ -118,7 +119,7 @@ impl Job {
         for &peer in peers {
             self.update_tally(&mut state, id, peer, |tally| tally.counted_here += 1);
         }
-        state.failure.clone().map_or(Ok(()), Err)
+        state.failure.check()
     }
 
     /// Tells the other members that this rank takes part in no more of a communicator's messages.
@@ -126,7 +127,7 @@ impl Job {
         let mut state = self.state.lock();
         let tallies = state.tallies.remove(&id).into_iter().flatten();
         let messages = tallies.map(|(peer, tally)| [peer as u64, tally.counted_here]).collect();
-        if state.failure.is_none() {
+        if state.failure.check().is_ok() {
             self.announce_departure(self.rank, id, messages);
         }
     }
@@ -216,11 +217,11 @@ impl Job {
     }
 
     fn fail(&self, state: &mut State, cause: Error, rank: usize, reason: &dyn Display) {
-        if state.failure.is_some() || state.has_left {
+        if state.has_left || !state.failure.record(&cause) {
             return;
         }
         tracing::error!("{cause}");
-        (state.failure, state.failed_at) = (Some(cause), Some(Instant::now()));
+        state.failed_at = Some(Instant::now());
         let notice = Notice::Failed { rank, reason: reason.to_string() };
         self.wires.values().for_each(|wire| _ = wire.send(&notice));
         self.failed.notify_all();

@@ -3,8 +3,6 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self as cuda, CUresult};
-
 use super::bindings::{self, *};
 use crate::device::runtime::{Marker, Place, Stream};
 use crate::{Device, Error, Result};
@@ -68,7 +66,7 @@ pub(super) struct Library {
     /// Makes the device's GPU this thread's, which is how NCCL learns of it.
     pub enter: fn(&Device) -> Result<()>,
     /// Lets this thread call the driver while another captures a graph, which would else be spoilt.
-    pub ignore_captures: fn() -> Result<()>,
+    pub ignore_captures: fn(&Device) -> Result<()>,
     /// Marks the present end of a stream.
     pub probe: fn(&Device, Stream) -> Result<Probe>,
 }
@@ -111,7 +109,7 @@ impl Library {
 
     /// As `enter`, for a thread of this crate's own.
     pub fn enter_in_background(&self, device: &Device) -> Result<()> {
-        (self.enter)(device).and_then(|()| (self.ignore_captures)())
+        (self.enter)(device).and_then(|()| (self.ignore_captures)(device))
     }
 
     /// Work that is still in progress is no error.
@@ -177,29 +175,17 @@ fn version_name(code: c_int) -> String {
 }
 
 fn enter(device: &Device) -> Result<()> {
-    let Place::Cuda { context, .. } = device.runtime.place() else {
+    if !matches!(device.runtime.place(), Place::Cuda { .. }) {
         return Err(Error::Unsupported(format!("NCCL needs a GPU, not {}", device.name())));
-    };
-    // SAFETY: the device keeps its context alive.
-    driver_status("cuCtxSetCurrent", unsafe { cuda::cuCtxSetCurrent(context as cuda::CUcontext) })
+    }
+    device.runtime.make_current()
 }
 
-fn ignore_captures() -> Result<()> {
-    let mut mode = cuda::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the pointer is to a local.
-    let code = unsafe { cuda::cuThreadExchangeStreamCaptureMode(&mut mode) };
-    driver_status("cuThreadExchangeStreamCaptureMode", code)
+fn ignore_captures(device: &Device) -> Result<()> {
+    device.runtime.ignore_captures()
 }
 
 fn probe(device: &Device, stream: Stream) -> Result<Probe> {
     let marker = Marker::record(&device.runtime, stream)?;
-    // SAFETY: the closure owns the event, which is a `CUevent` as the device passed `enter`.
-    Ok(Arc::new(move || match unsafe { cuda::cuEventQuery(marker.event().0 as cuda::CUevent) } {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        code => driver_status("cuEventQuery", code).map(|()| true),
-    }))
-}
-
-fn driver_status(call: &'static str, code: CUresult) -> Result<()> {
-    code.result().map_err(|error| Error::Driver { call, message: error.to_string() })
+    Ok(Arc::new(move || marker.is_passed()))
 }

@@ -191,7 +191,7 @@ pub(super) fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
-fn ignore_captures() -> Result<()> {
+fn ignore_captures(_device: &Device) -> Result<()> {
     IGNORES_CAPTURES.set(true);
     Ok(())
 }
@@ -388,29 +388,25 @@ fn add_to_group(comm: ncclComm_t, datatype: ncclDataType_t, transfer: Transfer) 
     ncclInProgress
 }
 
-extern "C" fn send(
-    from: *const c_void,
-    bytes: usize,
-    datatype: ncclDataType_t,
-    peer: c_int,
-    comm: ncclComm_t,
-    _stream: cudaStream_t,
-) -> ncclResult_t {
-    let transfer = Transfer { is_receive: false, peer: peer as usize, address: from as _, bytes };
-    add_to_group(comm, datatype, transfer)
+/// Defines `ncclSend` or `ncclRecv`, which differ only in their direction.
+macro_rules! point_to_point {
+    ($name:ident, $pointer:ty, is_receive: $is_receive:literal) => {
+        extern "C" fn $name(
+            address: $pointer,
+            bytes: usize,
+            datatype: ncclDataType_t,
+            peer: c_int,
+            comm: ncclComm_t,
+            _stream: cudaStream_t,
+        ) -> ncclResult_t {
+            let (peer, address) = (peer as usize, address as usize);
+            add_to_group(comm, datatype, Transfer { is_receive: $is_receive, peer, address, bytes })
+        }
+    };
 }
 
-extern "C" fn receive(
-    to: *mut c_void,
-    bytes: usize,
-    datatype: ncclDataType_t,
-    peer: c_int,
-    comm: ncclComm_t,
-    _stream: cudaStream_t,
-) -> ncclResult_t {
-    let transfer = Transfer { is_receive: true, peer: peer as usize, address: to as _, bytes };
-    add_to_group(comm, datatype, transfer)
-}
+point_to_point!(send, *const c_void, is_receive: false);
+point_to_point!(receive, *mut c_void, is_receive: true);
 
 extern "C" fn broadcast(
     from: *const c_void,

@@ -1,5 +1,6 @@
 //! Ranks as threads of one process.
 
+mod board;
 mod room;
 
 use std::fmt::Display;

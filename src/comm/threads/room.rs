@@ -7,14 +7,15 @@
 //! for a device.
 
 use std::fmt::Display;
-use std::mem::{Discriminant, discriminant};
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::board::{Board, Endpoint, Offer, OfferState};
 use crate::comm::{Exchange, Incoming, Outgoing, failure};
-use crate::device::runtime::{Marker, Place};
+use crate::device::runtime::Marker;
 use crate::{Error, Result};
 
 pub(super) struct Room {
@@ -31,51 +32,6 @@ pub(super) struct Member {
     wakeup: Arc<Condvar>,
 }
 
-#[derive(Default)]
-struct Board {
-    endpoints: Vec<Endpoint>,
-    failure: Option<Failure>,
-}
-
-#[derive(Default)]
-struct Endpoint {
-    world_rank: usize,
-    /// One for each endpoint, so that a message wakes only its receiver.
-    wakeup: Arc<Condvar>,
-    /// The sends of the exchange in progress, if there is one, in the order of their receivers.
-    offers: Option<Vec<Offer>>,
-    /// The endpoint that this one sleeps on.
-    awaits: Option<usize>,
-    has_left: bool,
-}
-
-struct Offer {
-    to: usize,
-    tag: u64,
-    address: u64,
-    bytes: usize,
-    device_kind: Discriminant<Place>,
-    written: Arc<Marker>,
-    state: OfferState,
-}
-
-enum OfferState {
-    Open,
-    /// The receiver is enqueuing its copy, so the offer cannot be retracted.
-    Borrowed,
-    /// Holds the end of the copy, if one is still in a stream.
-    Returned(Option<Marker>),
-}
-
-/// The first thing that went wrong.
-struct Failure {
-    /// Its world rank.
-    witness: usize,
-    cause: Error,
-    /// What the other ranks are told.
-    echo: Error,
-}
-
 impl Room {
     pub fn new(deadline: Duration) -> Arc<Self> {
         Arc::new(Self { deadline, board: Mutex::default() })
@@ -83,7 +39,7 @@ impl Room {
 
     /// The world rank that failed first, or first saw another fail.
     pub fn witness(&self) -> Option<usize> {
-        self.board.lock().failure.as_ref().map(|failure| failure.witness)
+        self.board.lock().witness()
     }
 
     /// Makes a rank leave all its endpoints.
@@ -222,7 +178,7 @@ impl Member {
                     continue;
                 }
             };
-            board.fail(Failure { witness: self.world_rank, echo: cause.clone(), cause });
+            board.fail(self.world_rank, &cause, &cause);
         }
     }
 
@@ -232,80 +188,20 @@ impl Member {
 
     /// Fails all groups. This rank keeps getting `cause`, and the others are told who failed.
     pub fn fail_with(&self, cause: &Error) {
-        let (witness, echo) = (self.world_rank, failure::of_rank(self.world_rank, cause));
-        self.room.board.lock().fail(Failure { witness, cause: cause.clone(), echo });
+        let echo = failure::of_rank(self.world_rank, cause);
+        self.room.board.lock().fail(self.world_rank, cause, &echo);
     }
 
     /// Fails all groups, and tells every rank the same.
     pub fn abort(&self, reason: &dyn Display) {
-        let (witness, cause) = (self.world_rank, failure::of_rank(self.world_rank, reason));
-        self.room.board.lock().fail(Failure { witness, echo: cause.clone(), cause });
+        let cause = failure::of_rank(self.world_rank, reason);
+        self.room.board.lock().fail(self.world_rank, &cause, &cause);
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
         self.room.board.lock().leave(self.endpoint);
-    }
-}
-
-impl Board {
-    fn check(&self, world_rank: usize) -> Result<()> {
-        match &self.failure {
-            None => Ok(()),
-            Some(failure) if failure.witness == world_rank => Err(failure.cause.clone()),
-            Some(failure) => Err(failure.echo.clone()),
-        }
-    }
-
-    fn fail(&mut self, failure: Failure) {
-        if self.failure.is_none() {
-            self.failure = Some(failure);
-            self.endpoints.iter().for_each(|endpoint| _ = endpoint.wakeup.notify_all());
-        }
-    }
-
-    /// Wakes `sleeper` if it sleeps on `waker`. Nothing that `waker` did matters to it otherwise.
-    fn wake(&mut self, sleeper: usize, waker: usize) {
-        if self.endpoints[sleeper].awaits.take_if(|awaited| *awaited == waker).is_some() {
-            self.endpoints[sleeper].wakeup.notify_all();
-        }
-    }
-
-    fn leave(&mut self, endpoint: usize) {
-        if !std::mem::replace(&mut self.endpoints[endpoint].has_left, true) {
-            (0..self.endpoints.len()).for_each(|sleeper| self.wake(sleeper, endpoint));
-        }
-    }
-
-    fn offers(&mut self, endpoint: usize) -> &mut [Offer] {
-        self.endpoints[endpoint].offers.as_deref_mut().unwrap_or_default()
-    }
-
-    fn next_offer(&mut self, from: usize, to: usize) -> Option<usize> {
-        let offers = self.offers(from);
-        // A rank takes its offers in order, so its open ones come last.
-        let key = |offer: &Offer| (offer.to, matches!(offer.state, OfferState::Open));
-        let index = offers.partition_point(|offer| key(offer) < (to, true));
-        offers.get(index).is_some_and(|offer| offer.to == to).then_some(index)
-    }
-}
-
-impl Offer {
-    /// The error says what the two ends disagree about.
-    fn check(&self, incoming: &Incoming<'_>, tag: u64) -> Result<(), String> {
-        if self.device_kind != discriminant(&incoming.device.runtime.place()) {
-            Err(format!("the kind of device, which here is {}", incoming.device.name()))
-        } else if self.tag != tag {
-            Err("which call comes next, or its arguments".into())
-        } else if self.bytes != incoming.bytes {
-            Err(format!(
-                "a message: {} bytes were sent and {} expected",
-                self.bytes, incoming.bytes
-            ))
-        } else {
-            Ok(())
-        }
     }
 }
 

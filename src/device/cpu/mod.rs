@@ -32,18 +32,6 @@ pub(super) fn open() -> Device {
 }
 
 impl Kernels for Cpu {
-    fn check_dims(&self, _qk_dim: usize, _v_dim: usize) -> Result<()> {
-        Ok(())
-    }
-
-    fn check_operand(&self, _name: &'static str, _tensor: &Raw) -> Result<()> {
-        Ok(())
-    }
-
-    fn check_remainder(&self, _tensor: &Raw) -> Result<()> {
-        Ok(())
-    }
-
     fn prepare(&self, problem: Problem) -> Result<Box<dyn Prepared>> {
         Ok(Box::new(Tiling::new(problem)))
     }

@@ -74,6 +74,8 @@ pub(super) unsafe fn add_to(
 
 #[cfg(test)]
 mod tests {
+    use approx::assert_abs_diff_eq;
+
     use super::*;
 
     #[test]
@@ -84,8 +86,7 @@ mod tests {
             // Across a power of two, with ties both ways.
             let values = (1.5_f32.to_bits()..2.5_f32.to_bits()).step_by(48).map(f32::from_bits);
             for value in values.flat_map(|value| [value, -value]) {
-                let error = (restore(value) / value - 1.0).abs();
-                assert!(error <= 0.5_f32.powi(bits + 7), "{value} in {dtype}");
+                assert_abs_diff_eq!(restore(value) / value, 1.0, epsilon = 0.5_f32.powi(bits + 7));
             }
             assert!(restore(f32::NAN).is_nan() && restore(f32::from_bits(u32::MAX)).is_nan());
             assert_eq!([restore(0.0), restore(-1e-44)], [0.0; 2]);

@@ -27,10 +27,6 @@ impl Runtime for Cpu {
         Stream(0)
     }
 
-    fn is_capturing(&self) -> Result<bool> {
-        Ok(false)
-    }
-
     fn allocate(&self, bytes: usize) -> Result<u64> {
         let layout = padded_layout(bytes).ok_or(Error::OutOfMemory { bytes })?;
         // SAFETY: the layout is not empty.
@@ -89,6 +85,10 @@ impl Runtime for Cpu {
 
     fn wait(&self, _: Stream, _: Event) -> Result<()> {
         Ok(())
+    }
+
+    fn is_passed(&self, _: Event) -> Result<bool> {
+        Ok(true)
     }
 
     unsafe fn destroy_event(&self, _: Event) {}

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use super::matrix::{Matrix, Submatrix};
 use super::memory::{load, per_head, scalar};
-use super::tiling::{Patch, Task, Tiling, meeting, overlap};
+use super::tiling::{Patch, Task, Tiling, meeting};
 use super::vector::RowMath;
 use crate::device::kernels::{Operands, Problem};
+use crate::intervals::overlap;
 
 /// One thread's copy of a panel and a tile, and the scores of a patch.
 pub(super) struct Scores<'a> {

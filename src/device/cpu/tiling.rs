@@ -14,6 +14,7 @@ use super::matrix::LINE;
 use crate::DType;
 use crate::device::kernels::{KeyBlock, Operands, Problem};
 use crate::device::raw::Raw;
+use crate::intervals::{overlap, widen};
 use crate::plan::span::Span;
 use crate::rows::Rows;
 
@@ -338,14 +339,6 @@ fn leading(sights: &[Sight], query: usize) -> &[Sight] {
 pub(super) fn meeting<'a>(sights: &'a [Sight], keys: &Range<usize>) -> &'a [Sight] {
     let later = &sights[sights.partition_point(|sight| sight.keys.end <= keys.start)..];
     &later[..later.partition_point(|sight| sight.keys.start < keys.end)]
-}
-
-fn widen(range: &Range<u32>) -> Range<usize> {
-    range.start as usize..range.end as usize
-}
-
-pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
-    a.start.max(b.start)..a.end.min(b.end)
 }
 
 fn hull(a: Range<usize>, b: Range<usize>) -> Range<usize> {

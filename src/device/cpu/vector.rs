@@ -205,6 +205,8 @@ fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
 
 #[cfg(test)]
 mod tests {
+    use approx::assert_abs_diff_eq;
+
     use super::*;
 
     fn instruction_sets() -> [Box<dyn RowMath>; 2] {
@@ -218,7 +220,7 @@ mod tests {
             let mut values = inputs.clone();
             math.exponentiate(&mut values, 0.0);
             for (&x, &value) in inputs.iter().zip(&values) {
-                assert!((f64::from(value) / f64::from(x).exp() - 1.0).abs() < 1e-6, "exp({x})");
+                assert_abs_diff_eq!(f64::from(value) / f64::from(x).exp(), 1.0, epsilon = 1e-6);
             }
             let mut special = [0.0; 16];
             special[..3].copy_from_slice(&[f32::NEG_INFINITY, -1e30, f32::NAN]);
@@ -236,8 +238,8 @@ mod tests {
             math.softcap(&mut values, &mut derivatives, cap);
             for ((&x, &value), &derivative) in inputs.iter().zip(&values).zip(&derivatives) {
                 let tanh = (f64::from(x) / f64::from(cap)).tanh();
-                assert!((f64::from(value / cap) / tanh - 1.0).abs() < 1e-6, "{x} capped at {cap}");
-                assert!((f64::from(derivative) - (1.0 - tanh * tanh)).abs() < 1e-6);
+                assert_abs_diff_eq!(f64::from(value / cap) / tanh, 1.0, epsilon = 1e-6);
+                assert_abs_diff_eq!(f64::from(derivative), 1.0 - tanh * tanh, epsilon = 1e-6);
             }
         }
     }

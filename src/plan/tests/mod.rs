@@ -11,8 +11,9 @@ use proptest::test_runner::RngSeed;
 use proptest::{prop_assert, prop_assert_eq, proptest};
 
 use super::heads::Heads;
+use super::holding::{Holding, Placed, SIDES, Side};
 use super::span::Span;
-use super::sub_batch::{Holding, Placed, SIDES, Side, SubBatch};
+use super::sub_batch::SubBatch;
 use crate::rows::Rows;
 use crate::{Batch, Config, Documents, Schedule, Sharding, Strategy};
 

@@ -47,6 +47,11 @@ fn refusal(call: &'static str) -> impl Fn(String) -> Error {
     move |message| Error::Driver { call, message }
 }
 
+fn point_of(event: Event, call: &'static str) -> Result<Point> {
+    let point = EVENTS.lock().get(&event.0).cloned();
+    point.ok_or_else(|| format!("{event:?} is gone")).map_err(refusal(call))
+}
+
 struct Emulated {
     /// Also the handle of the caller's stream.
     id: usize,
@@ -109,10 +114,6 @@ impl Runtime for Emulated {
 
     fn stream(&self) -> Stream {
         Stream(self.id)
-    }
-
-    fn is_capturing(&self) -> Result<bool> {
-        Ok(false)
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
@@ -182,11 +183,16 @@ impl Runtime for Emulated {
     }
 
     fn wait(&self, stream: Stream, event: Event) -> Result<()> {
-        let point = EVENTS.lock().get(&event.0).cloned();
-        let point = point.ok_or_else(|| format!("{event:?} is gone")).map_err(refusal("wait"))?;
+        let point = point_of(event, "wait")?;
         let eager = self.random.lock().random();
         self.queue(stream)?.push(Command::Wait { point, eager });
         Ok(())
+    }
+
+    /// Streams run only on demand, so asking runs the stream up to the event.
+    fn is_passed(&self, event: Event) -> Result<bool> {
+        point_of(event, "a query")?.reach();
+        Ok(true)
     }
 
     unsafe fn destroy_event(&self, event: Event) {

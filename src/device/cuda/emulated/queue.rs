@@ -4,18 +4,19 @@
 //! mistake too, some waits are eager: their source runs ahead of all that it did not wait for.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use crate::first_failure::FirstFailure;
 use crate::{Error, Result};
 
 /// As on a GPU, the host cannot run ahead for ever. This bounds the memory that waits to be freed.
 const MAX_BACKLOG: usize = 1024;
 
 /// A device's first fault, which all its later calls return.
-pub(super) type Fault = Arc<OnceLock<Error>>;
+pub(super) type Fault = Arc<FirstFailure>;
 
 type Task = Box<dyn FnOnce() -> std::result::Result<(), String> + Send>;
 
@@ -50,7 +51,7 @@ impl Queue {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.fault.get().cloned().map_or(Ok(()), Err)
+        self.fault.check()
     }
 
     pub fn push(self: &Arc<Self>, command: Command) {
@@ -81,7 +82,7 @@ impl Queue {
             Command::Wait { point, .. } => point.queue.check(),
         };
         if let Err(error) = outcome {
-            self.fault.get_or_init(|| error);
+            self.fault.record(&error);
         }
         self.finished.fetch_add(1, Ordering::Release);
     }

@@ -40,6 +40,17 @@ impl Runtime for Gpu {
         unsafe { is_capturing(self.stream().0 as _) }
     }
 
+    fn make_current(&self) -> Result<()> {
+        self.context.bind()
+    }
+
+    fn ignore_captures(&self) -> Result<()> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        let code = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        code.result().map_err(failed("cuThreadExchangeStreamCaptureMode"))
+    }
+
     fn allocate(&self, bytes: usize) -> Result<u64> {
         // Past this the driver may report an invalid value instead.
         if bytes > self.context.total_memory {
@@ -142,6 +153,14 @@ impl Runtime for Gpu {
         self.call("cuStreamWaitEvent", || unsafe {
             result::stream::wait_event(stream.0 as _, event.0 as _, flags)
         })
+    }
+
+    fn is_passed(&self, event: Event) -> Result<bool> {
+        // SAFETY: a handle is live until its owner destroys it, which is unsafe.
+        match unsafe { result::event::query(event.0 as _) } {
+            Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
+            outcome => outcome.map(|()| true).map_err(failed("cuEventQuery")),
+        }
     }
 
     unsafe fn destroy_event(&self, event: Event) {

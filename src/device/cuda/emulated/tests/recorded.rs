@@ -1,5 +1,6 @@
 //! The emulator must repeat what an H100 did, and round as IEEE 754 says.
 
+use approx::abs_diff_eq;
 use half::{bf16, f16};
 use serde_json::Value;
 
@@ -138,7 +139,8 @@ fn ex2_is_as_precise_as_the_hardware_and_flushes() {
     for (x, found) in apply(3, &awkward_floats()) {
         let (x, found) = (f32::from_bits(x), f32::from_bits(found));
         let expected = if x < -126.0 { 0.0 } else { x.exp2() };
-        let close = found == expected || (found / expected - 1.0).abs() <= 3.0 * f32::EPSILON;
+        let close =
+            found == expected || abs_diff_eq!(found / expected, 1.0, epsilon = 3.0 * f32::EPSILON);
         assert!(close || x.is_nan() && found.is_nan(), "2^{x} is {expected}, not {found}");
     }
 }
