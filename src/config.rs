@@ -7,7 +7,7 @@ use crate::{Error, Mask, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {
-    /// Local keys first, then each other rank's in turn. Uses the least memory.
+    /// Local keys first, then those of one other rank at a time. Uses the least memory.
     Ring,
     /// All needed keys at once, for `heads_k_stride` KV heads at a time. Nothing is merged.
     AllGather,
@@ -81,7 +81,7 @@ pub struct Config {
     pub scale: f32,
     /// The bound on scaled scores.
     pub softcap: Option<f32>,
-    /// One for each query head.
+    /// ALiBi's slopes, one for each query head.
     pub alibi_slopes: Option<Vec<f32>>,
     /// The share of probabilities that are dropped.
     pub dropout: f32,
@@ -91,11 +91,12 @@ pub struct Config {
     pub strategy: Option<Strategy>,
     /// `None` leaves the choice to each plan.
     pub heads_k_stride: Option<usize>,
-    /// In bytes, for each rank's exchange buffers.
+    /// The most bytes for each rank's exchange buffers.
     pub memory_budget: Option<usize>,
     /// The machines, for the automatic choice.
     pub cluster: Cluster,
-    /// A `sliding_window` of 0, which no `window_left` stands for, is refused later.
+    /// Whether `sliding_window` was given 0. No `window_left` stands for that, so `check` refuses
+    /// it.
     zero_window: bool,
 }
 

@@ -71,7 +71,8 @@ pub enum Error {
     /// Something that the call needs is absent: compiled kernels, a driver, a GPU or NCCL.
     #[error("unavailable: {0}")]
     Unavailable(String),
-    /// The device has too little free memory. The handle stays usable.
+    /// The device has too little free memory. On a single rank the handle stays usable. Among
+    /// several, this fails the group, as any error does.
     #[error("out of device memory: could not allocate {bytes} bytes")]
     OutOfMemory {
         /// The size of the failed allocation.

@@ -4,7 +4,7 @@ use crate::{Error, Result};
 
 /// Rows of a batch, padding included, over all ranks.
 pub const MAX_TOKENS: usize = 1 << 26;
-/// Documents in one row of a batch, empty ones included.
+/// Documents in one sequence of a batch, empty ones included.
 pub const MAX_DOCUMENTS: usize = 1 << 24;
 /// Query heads.
 pub const MAX_HEADS: usize = 1024;
@@ -18,12 +18,13 @@ pub const MAX_SAMPLES: usize = 1 << 30;
 pub const MAX_PREFIX_DEPTH: usize = 64;
 /// Ranges of one sequence's mask, and the disjoint parts into which their overlaps cut them.
 pub const MAX_RANGES: usize = 1 << 24;
-/// The queries inside each range at which some range begins, ends or crosses another, summed over
-/// the ranges. It bounds the time that their union takes. A mask of aligned blocks has one for each.
+/// Bounds the time that the union of ranges takes. It counts, for each range, the queries inside it
+/// at which some range begins, ends or crosses another. A mask of aligned blocks counts one for
+/// each block.
 pub const MAX_RANGE_CUTS: usize = 1 << 30;
-/// In a GPU's plan, the tiles of 128 keys (64 at some head dims) times the separate runs of queries
-/// that see each, and likewise for tiles of queries. What lies side by side is one run, so only
-/// scattered completions and sparse masks come near it.
+/// Bounds a GPU's work lists. It counts the tiles of 128 keys (64 at some head dims) times the
+/// separate runs of queries that see each, and likewise for tiles of queries. What lies side by
+/// side is one run, so only scattered completions and sparse masks come near it.
 pub const MAX_MEETINGS: usize = 1 << 23;
 
 /// Returns `value` if it is at most `limit`.

@@ -102,7 +102,7 @@ impl Rows {
         locals.runs.iter().flat_map(|run| self.select(run.clone())).collect()
     }
 
-    /// How the count of members below `row` behaves from `row` on.
+    /// The number of members below `row`, and how that number changes as `row` grows.
     pub fn count_below(&self, row: u32) -> Count {
         let index = self.runs.partition_point(|run| run.end <= row);
         let Some(run) = self.runs.get(index) else {

@@ -26,8 +26,8 @@ impl<'a, T> Inputs<'a, T> {
         Self { qkv: [q, k, v], sinks: None, seed: None }
     }
 
-    /// One learnable logit for each head, of any float type. Its gradient is partial, as any
-    /// parameter's is.
+    /// One learnable logit for each head, of any float type. Its gradient covers this rank's rows
+    /// alone, as any parameter's does.
     pub fn sinks(self, sinks: &'a T) -> Self {
         Self { sinks: Some(sinks), ..self }
     }
@@ -118,14 +118,14 @@ impl<F: Framework> Tape<'_, F> {
     }
 }
 
-/// What a checkpoint fails with if its layer does not repeat itself.
+/// The error of a checkpoint whose layer makes another number of calls when it is recomputed.
 pub(crate) fn other_calls() -> Error {
     let expected = "the same when it is recomputed";
     Error::invalid("the number of attention calls in a checkpoint", "changing", expected)
 }
 
 struct Results<F: Framework> {
-    /// Out and LSE, which become nodes of the graph. The others stay outside it.
+    /// Out and LSE, which become nodes of the graph. The other results stay outside it.
     outputs: [Output<F>; 2],
     remainder: Option<F::Tensor>,
     max_logit: Option<F::Tensor>,
@@ -138,12 +138,12 @@ struct Context {
     seed: Option<u64>,
 }
 
-/// A layer with its inputs.
+/// One pass of a call: its context, and its inputs in a form that attention can read.
 struct Call<'a, F: Framework> {
     context: &'a Context,
     qkv: [Operand<F>; 3],
     sinks: Option<Operand<F>>,
-    /// Of q, k, v and any sinks.
+    /// The forms of q, k, v and any sinks.
     forms: Vec<Form<F>>,
 }
 
@@ -183,7 +183,7 @@ impl<'a, F: Framework> Call<'a, F> {
         pass(&inputs)
     }
 
-    /// Of out, LSE and the remainder.
+    /// The forms of out, LSE and the remainder.
     fn result_forms(&self) -> [Form<F>; 3] {
         let (q, v) = (&self.forms[0], &self.forms[2]);
         let (rows, heads) = (&q.shape[..q.shape.len() - 2], q.shape[q.shape.len() - 2]);
@@ -228,7 +228,7 @@ impl<'a, F: Framework> Call<'a, F> {
         let views = operands.try_map(Operand::read)?;
         self.with_inputs(|inputs| views.check_origin(inputs.origin(&self.context.plan)))?;
 
-        // Each node of a graph has memory of its own.
+        // The results are copied, because each node of a graph needs memory of its own.
         let (device, [out, lse, _]) =
             (self.context.attention.group().device(), self.result_forms());
         let outputs = [out.filled(device, &views.out)?, lse.filled(device, &views.lse)?];

@@ -11,13 +11,14 @@ use crate::{AsView, Attention, Config, Documents, Plan, Result, Solo};
 pub struct Options {
     /// The factor of `q·k`. The default is `head_dim^-0.5`.
     pub scale: Option<f32>,
-    /// How many earlier and later keys a query sees. No later key is causal.
+    /// How many earlier and later keys a query sees. `None` is no limit, and 0 later keys is causal
+    /// attention.
     pub window: [Option<usize>; 2],
-    /// 0 is none.
+    /// The bound on scaled scores, or 0 for none.
     pub softcap: f32,
-    /// One for each query head.
+    /// ALiBi's slopes, one for each query head.
     pub alibi_slopes: Option<Vec<f32>>,
-    /// The probability, and the seed.
+    /// Dropout's probability and its seed.
     pub dropout: Option<(f32, u64)>,
 }
 
@@ -59,11 +60,11 @@ struct Planned {
 }
 
 thread_local! {
-    /// The latest last.
+    /// This thread's plans, oldest first.
     static PLANS: RefCell<Vec<Planned>> = const { RefCell::new(Vec::new()) };
 }
 
-/// A handle on the device of `q`, and its plan.
+/// Finds or makes a handle on the device of `q`, and its plan for these documents.
 fn planned<F: Framework>(
     q: &F::Tensor,
     documents: Documents,

@@ -6,7 +6,7 @@ use crate::{AsView, DType, Device, Error, Group, Layout, Result, ViewMut};
 
 /// An autograd framework. A value of the type is what one [`Tape`](super::Tape) knows of its graph.
 pub trait Framework: Default + 'static {
-    /// Its tensor.
+    /// The framework's tensor.
     type Tensor;
     /// Where a tensor lives.
     type Device: Clone + Send + Sync;
@@ -14,7 +14,7 @@ pub trait Framework: Default + 'static {
     type Storage;
     /// What a backward pass returns.
     type Gradients;
-    /// What its ops fail with.
+    /// The error that the framework's ops return.
     type Error: From<Error> + Display;
 
     /// The device that works on the tensors of `device`, in the order of the framework's stream.
@@ -36,19 +36,19 @@ pub trait Framework: Default + 'static {
         shape: &[usize],
     ) -> Result<Self::Storage, Self::Error>;
 
-    /// As [`read`](Self::read), to be written.
+    /// Views new storage for writing, with the checks of [`read`](Self::read).
     fn write(storage: &mut Self::Storage, layout: Layout) -> Result<ViewMut<'_>>;
 
-    /// A tensor outside the graph.
+    /// Makes filled storage a tensor outside the graph.
     fn constant(storage: Self::Storage) -> Self::Tensor;
 
-    /// The same memory, outside the graph.
+    /// A tensor outside the graph that shares this one's memory.
     fn detach(tensor: &Self::Tensor) -> Result<Self::Tensor, Self::Error>;
 
     /// A dense copy in new memory, outside the graph.
     fn dense_copy(tensor: &Self::Tensor) -> Result<Self::Tensor, Self::Error>;
 
-    /// A differentiable conversion.
+    /// Converts to f32, differentiably.
     fn to_f32(tensor: &Self::Tensor) -> Result<Self::Tensor, Self::Error>;
 
     /// `count` differentiable f32 sums: value `i` goes into sum `indices[i]`, in a fixed order.
@@ -74,7 +74,7 @@ pub struct Description<D> {
     pub shape: Vec<usize>,
     /// The stride of each axis, in elements.
     pub strides: Vec<usize>,
-    /// Where it lives.
+    /// The device that holds the memory.
     pub device: D,
 }
 
@@ -87,9 +87,9 @@ pub struct Op<'a, F: Framework> {
     pub outputs: Vec<F::Storage>,
     /// Tensors outside the graph that the backward pass reads.
     pub kept: Vec<F::Tensor>,
-    /// Whether it reads the outputs too.
+    /// Whether the backward pass reads the outputs too.
     pub keeps_outputs: bool,
-    /// Whether it needs other ranks.
+    /// Whether the backward pass needs other ranks.
     pub backward: Backward,
     /// The backward pass.
     pub differentiate: Box<Differentiate<F>>,
@@ -106,16 +106,18 @@ pub(super) type Fallible<T, F> = Result<T, <F as Framework>::Error>;
 /// Whether an op's backward pass needs other ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backward {
-    /// It does not.
+    /// The pass runs on this rank alone.
     Local,
-    /// It does if an input depends on a variable, which holds on all ranks or none.
+    /// The pass needs other ranks, and runs if an input depends on a variable. That must hold on
+    /// all ranks or on none.
     Collective,
-    /// It does even if this rank's inputs are constants, since another's may not be.
+    /// The pass needs other ranks, and runs even if this rank's inputs are constants, since another
+    /// rank's may not be.
     AlwaysCollective,
 }
 
 impl<'a, F: Framework> Op<'a, F> {
-    /// An op that keeps nothing.
+    /// An op that keeps no tensor for its backward pass.
     pub(crate) fn new(
         inputs: &'a [&'a F::Tensor],
         outputs: impl IntoIterator<Item = super::memory::Output<F>>,

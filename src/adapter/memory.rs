@@ -5,7 +5,7 @@ use super::{Description, Framework};
 use crate::device::kernels::RowCopy;
 use crate::{AsView, DType, Device, Error, Layout, Result, ViewMut};
 
-/// All that it takes to make a dense tensor like another.
+/// A tensor's device, type and shape: enough to allocate a dense one like it.
 pub(crate) struct Form<F: Framework> {
     pub device: F::Device,
     pub dtype: DType,
@@ -89,7 +89,7 @@ impl<F: Framework> Output<F> {
     }
 }
 
-/// A tensor outside the graph that can be viewed as it lies.
+/// A tensor outside the graph, with a layout under which attention can read it in place.
 pub(crate) struct Operand<F: Framework> {
     pub tensor: F::Tensor,
     layout: Layout,
@@ -146,7 +146,7 @@ pub(crate) fn rows_heads_dim(name: &'static str, shape: &[usize]) -> Result<[usi
     }
 }
 
-/// The first axis, and all others merged.
+/// The shape as `[heads, rows]`: its first axis, and the product of all the others.
 pub(crate) fn heads_rows(shape: &[usize]) -> [usize; 2] {
     shape.split_first().map_or([1, 1], |(&heads, rows)| [heads, rows.iter().product()])
 }

@@ -34,7 +34,7 @@ impl<F: Framework> Tape<'_, F> {
         local: &F::Tensor,
     ) -> Result<F::Tensor, F::Error> {
         collective(self.attention.group(), || {
-            // A tensor without that axis is refused by the move.
+            // If the tensor has no axis of heads, `record_move` refuses it.
             let heads = F::describe(NAME, local)?.shape.get(1).copied().unwrap_or(0);
             let moves = [Move::ToHeads, Move::ToTokens { heads }];
             self.record_move(sharding, local, moves, Backward::Collective)
@@ -101,7 +101,8 @@ impl Move {
         }
     }
 
-    /// Changes the axis of rows and perhaps that of heads, and keeps those after them.
+    /// Runs the move on a framework's tensor, and returns the result with its form. Only the number
+    /// of rows, and perhaps of heads, changes.
     fn apply<F: Framework>(
         self,
         group: &Group,

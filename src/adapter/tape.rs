@@ -17,13 +17,13 @@ pub struct Tape<'a, F: Framework> {
     pub(crate) recompute: Mutex<Recompute<F::Tensor>>,
 }
 
-/// What [`Tape::attend`] does besides, within a checkpoint.
+/// How [`Tape::attend`] takes part in a checkpoint, if it is in one.
 #[cfg_attr(not(feature = "candle"), expect(dead_code, reason = "only candle has checkpoints"))]
 pub(crate) enum Recompute<T> {
     Off,
-    /// It adds each result to these.
+    /// The layer's first run: each result is appended here.
     Keep(Vec<Saved<T>>),
-    /// It replays the next of these, and does not attend.
+    /// The layer's second run: each call takes the next of these results, and computes nothing.
     Replay(std::vec::IntoIter<Saved<T>>),
 }
 

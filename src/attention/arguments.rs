@@ -63,7 +63,8 @@ pub struct Saved<T = Tensor> {
     /// score that any query sees on any rank, or -inf. It counts the scale, softcap and ALiBi, and
     /// neither sinks nor dropout. The backward pass does not need it.
     pub max_logit: Option<T>,
-    /// A [`Tensor`] that holds the LSE knows better, since it may have been written again.
+    /// The call that wrote this. If the LSE is a [`Tensor`] that has an origin, that one counts
+    /// instead, since the tensor may have been written again.
     pub(crate) origin: Option<Origin>,
 }
 
@@ -150,11 +151,11 @@ impl<'a, T: AsView> From<&'a T> for Upstream<'a> {
 /// The result of the backward pass. Each tensor has the shape and type of its input.
 #[derive(Clone, Copy, Debug)]
 pub struct Gradients<T = Tensor> {
-    /// Of this rank's queries.
+    /// The gradient of this rank's queries.
     pub q: T,
-    /// Of this rank's keys, with what all ranks' queries contribute.
+    /// The gradient of this rank's keys, with what all ranks' queries contribute.
     pub k: T,
-    /// Of this rank's values, likewise.
+    /// The gradient of this rank's values, likewise.
     pub v: T,
     /// Present if the inputs have sinks. It covers this rank's rows alone: sum it over the ranks,
     /// like the gradient of any parameter.

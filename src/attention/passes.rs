@@ -1,4 +1,4 @@
-//! What the forward and the backward pass each add to the common executor.
+//! The forward and the backward pass: the tensors and the kernel that each gives the executor.
 
 use super::checks::CheckedInputs;
 use super::executor::{Executor, Launch, Resources, Tensors};
@@ -17,7 +17,7 @@ pub(super) unsafe fn forward(plan: &Plan, inputs: &CheckedInputs, saved: Saved<R
     let stream = group.device().runtime.stream();
     let workspace = group.workspace(plan.workspace_bytes(dtype, pass))?;
     let tag = fingerprint((tag(plan, inputs, pass), saved.remainder.is_some()));
-    // An empty tensor takes no buffer and never travels.
+    // An absent remainder becomes an empty tensor, which takes no buffer and never travels.
     let remainder = saved.remainder.unwrap_or(Raw { dim: 0, ..saved.out });
     if let Some(logits) = saved.max_logit {
         // SAFETY: the caller vouches for the tensor.
@@ -91,7 +91,8 @@ pub(super) unsafe fn backward(
             gain: inputs.dropout.map_or(1.0, |dropout| dropout.gain),
             d_lse: d_lse.map(real),
         };
-        // Where rows move before they are used, delta moves in the place of the much larger out.
+        // A team that regroups sends each row's delta and not the much larger out, so the owner
+        // computes delta first.
         let regroups = sub_plan.schedule.extents.regroups;
         if regroups && rows > 0 {
             // SAFETY: the caller vouches for the tensors, and the workspace is this call's.
@@ -165,7 +166,7 @@ pub(super) unsafe fn backward(
 /// Fills the padding of each result with its value.
 ///
 /// # Safety
-/// The results cover the resources's rows, and are the caller's to write on its stream.
+/// The results cover the sub-batch's rows, and are the caller's to write on its stream.
 unsafe fn fill_padding(
     resources: &Resources<'_>,
     results: impl Iterator<Item = ((Side, Raw), f32)>,

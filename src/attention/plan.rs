@@ -29,7 +29,7 @@ pub(super) struct Planned {
     pub alibi_slopes: Option<Buffer>,
 }
 
-/// This rank's share of one sub-batch of the batch.
+/// The plan for one sub-batch: this rank's schedule, and the kernels prepared for it.
 pub(super) struct SubPlan {
     pub schedule: RankSchedule<Pick>,
     /// Absent if the rank has no queries or no heads to compute.
@@ -57,7 +57,8 @@ impl Plan {
         let mut table = RunTable::default();
         let schedules = schedule.of_rank(group.rank(), |rows| table.pick(rows))?;
         let (strategy, cost) = (schedule.strategy(), schedule.cost(group.rank())?);
-        // Its bands are about as large as the device's tables, which come next.
+        // Freeing the schedule's bands first lowers the peak: the device's tables are about as
+        // large.
         drop(schedule);
         let sub_plans = schedules.into_iter().map(|(schedule, work)| {
             let problem = Problem {

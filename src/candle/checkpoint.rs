@@ -60,7 +60,8 @@ impl Tape<'_> {
         let (nodes, mut seen) = (results.flat_map(Tensor::sorted_nodes), HashSet::new());
         let variables = nodes.filter(|node| seen.insert(node.id()) && node.is_variable());
         let variables = variables.cloned().collect();
-        // The layer's backward pass would go on into that op, perhaps on some ranks only.
+        // If the layer owned the result of an earlier collective op, its backward pass would run on
+        // into that op, perhaps on some ranks only.
         if self.graph.chain.first_link().is_some_and(|link| seen.contains(&link.id())) {
             let found = "computed from an earlier op among the ranks";
             Err(Error::invalid("a tensor that the layer owns", found, "one of its inputs"))?;
@@ -73,9 +74,9 @@ impl Tape<'_> {
 struct Checkpoint<L, const I: usize> {
     attention: Attention,
     layer: L,
-    /// Each with whether it needs a gradient.
+    /// Each input, and whether it needs a gradient.
     inputs: [(Tensor, bool); I],
-    /// Those that the layer owns.
+    /// The variables that the layer owns, such as its weights.
     variables: Vec<Tensor>,
     saved: Vec<Saved<Tensor>>,
 }
@@ -101,7 +102,7 @@ impl<L, const I: usize> Checkpoint<L, I> {
             Err(other_calls())?;
         }
 
-        // The gradient of this sum by each result is the one that came from above.
+        // Differentiating this sum gives each result its upstream gradient.
         let mut sum = Tensor::zeros((), DType::F32, results[0].device())?;
         for (result, gradient) in results.iter().zip(upstream) {
             if let Some(gradient) = gradient {

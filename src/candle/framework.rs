@@ -127,7 +127,7 @@ impl Framework for Candle {
             Some(link) => loss.broadcast_add(&link.to_dtype(loss.dtype())?)?.backward()?,
             None => loss.backward()?,
         };
-        // As candle returns them, they would keep the micro-batch's activations alive.
+        // Unless they are detached, the gradients keep the micro-batch's activations alive.
         let mut detached = GradStore::default();
         for &id in gradients.get_ids() {
             if let Some(gradient) = gradients.get_id(id) {

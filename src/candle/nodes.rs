@@ -32,7 +32,7 @@ impl Chain {
         self.0.lock().last().cloned()
     }
 
-    /// Whatever depends on any of the ops depends on this.
+    /// The link of the first op. A tensor that depends on any op of the chain depends on it too.
     pub fn first_link(&self) -> Option<Tensor> {
         self.0.lock().first().cloned()
     }
@@ -75,7 +75,7 @@ impl Chain {
         });
         let outputs = outputs.collect::<Result<Vec<_>>>()?;
         if keeps_outputs {
-            // Detached, or the graph would own itself.
+            // They are detached, since a node that held its own outputs would never be freed.
             kept.extend(outputs.iter().map(Tensor::detach));
         }
         shared.kept.get_or_init(|| kept);
@@ -89,7 +89,7 @@ struct Shared {
     differentiate: Box<Differentiate<Candle>>,
     output_count: usize,
     kept: OnceLock<Vec<Tensor>>,
-    /// A backward pass stays on its thread, and several may run through one graph.
+    /// The backward passes in progress, by thread: each stays on one, and several may run at once.
     passes: Mutex<HashMap<ThreadId, Pass>>,
 }
 

@@ -41,8 +41,8 @@ pub(super) fn check_deadline(deadline: Duration) -> Result<()> {
     Ok(())
 }
 
-/// A wrapper that misreports its rank or size passes on messages that nobody could match, and an
-/// exchange that was built by hand may mix streams.
+/// Refuses a message whose peer is not another rank, as a wrapper that misreports its rank or size
+/// would pass on. Also refuses a hand-built exchange that mixes streams.
 pub(super) fn check_messages(
     exchange: &Exchange<'_>,
     communicator: &impl Communicator,

@@ -15,18 +15,18 @@ use crate::Result;
 use crate::dropout::Dropout;
 pub(crate) use crate::plan::span::{KeyBlock, Pass, Token};
 
-/// All that is fixed when a plan is made: one set of queries, and the blocks they meet in turn.
+/// All that is fixed when a plan is made: one set of queries, and the blocks of keys they meet.
 #[derive(Clone, Debug)]
 pub(crate) struct Problem {
     /// The number of query rows, padding included. At least 1.
     pub queries: usize,
     /// Ascending, non-empty runs of query rows. Each lies in one sample (a document, or a prompt
     /// with its completions) and is as long as adjacency allows. Rows in none are padding: kernels
-    /// never read them, and write nothing there but, if they like, 0 to dQ.
+    /// never read them, and may write only 0, to dQ, there.
     pub samples: Vec<Range<u32>>,
-    /// One for each row with ALiBi or dropout, else empty.
+    /// With ALiBi or dropout, the identity of each query row. Otherwise empty.
     pub tokens: Vec<Token>,
-    /// At least one.
+    /// The blocks of keys, in the order of their launches. There is at least one.
     pub blocks: Vec<KeyBlock>,
     /// The most KV heads in one launch. A launch may have fewer.
     pub kv_heads: usize,
@@ -37,9 +37,10 @@ pub(crate) struct Problem {
     /// Positive and finite.
     pub scale: f32,
     pub softcap: Option<f32>,
-    /// The most keys that the mask lets a query see, and `group` before ranks share out the heads.
-    /// The size of a step decides the bits of out, so it may follow these, but never the batch.
+    /// About the most keys that the mask lets a query see. The size of a step decides the bits of
+    /// out, so it may depend on this and on `model_group`, but never on the batch.
     pub window: usize,
+    /// The value of `group` before the ranks share out the heads.
     pub model_group: usize,
     /// Whether block 0's backward launch is given [`Backward::delta_from`]. If not, the forward
     /// pass writes the remainder of every row, for [`Kernels::deltas`].
@@ -88,7 +89,7 @@ pub(crate) struct Forward {
     /// and else to `r + (((byte - (r >> S)) as i8) << S)`. A device may leave a row unwritten if
     /// its backward pass takes that row's delta from `Σ P × dP`.
     pub remainder: Option<Raw>,
-    /// A statistic: natural logarithms, with a row stride of 1.
+    /// Natural logarithms, laid out as a [statistic](Raw::statistic).
     pub lse: Raw,
     /// The address of one f32 for each head of `q`, which is raised to the head's largest score.
     pub max_logits: Option<u64>,
@@ -102,16 +103,16 @@ pub(crate) struct Backward {
     /// As in the forward pass.
     pub sinks: Option<u64>,
     pub d_out: Raw,
-    /// The finished forward pass's, over all blocks. May be -inf.
+    /// The LSE of the finished forward pass, over all blocks. It may be -inf.
     pub lse: Raw,
-    /// A statistic. See [`Kernels::deltas`].
+    /// Laid out as a [statistic](Raw::statistic). See [`Kernels::deltas`].
     pub delta: Raw,
     /// If present (with block 0 only) the launch writes the samples' `delta`; else it reads it.
     pub delta_from: Option<DeltaSource>,
     pub d_q: Raw,
-    /// Of the inputs' type, or f32.
+    /// It has the inputs' type, or f32.
     pub d_k: Raw,
-    /// Of the same type as `d_k`.
+    /// It has the type of `d_k`.
     pub d_v: Raw,
 }
 
@@ -121,11 +122,11 @@ pub(crate) struct DeltaSource {
     /// See [`Forward::remainder`]. It also vouches that out and LSE are this plan's own result.
     /// Without one, delta comes from `out` alone.
     pub remainder: Option<Raw>,
-    /// Dropout's, or 1. A query with one key has `gain × v` for its out, which takes more bits than a
-    /// remainder has. So where a decoded `x` is at most one step (`1 << S` in its bits) from
+    /// Dropout's gain, or 1. A query with one key has `gain × v` for its out, which takes more bits
+    /// than a remainder has. So where a decoded `x` is at most one step (`1 << S` in its bits) from
     /// `gain × round(x / gain)`, rounded to out's type, that takes its place, and dS cancels.
     pub gain: f32,
-    /// A statistic.
+    /// The gradient of LSE, laid out as a [statistic](Raw::statistic).
     pub d_lse: Option<Raw>,
 }
 
@@ -180,7 +181,8 @@ pub(crate) struct Partial {
     pub lse: Raw,
 }
 
-/// No method is given an empty tensor, except `k`, `v`, `d_k` and `d_v` of a block without keys.
+/// No method is given an empty tensor, except `k`, `v`, `d_k` and `d_v` of a block without keys. By
+/// default, the checks accept everything.
 pub(crate) trait Kernels: Send + Sync {
     /// Refuses head dims that this device cannot run.
     fn check_dims(&self, _qk_dim: usize, _v_dim: usize) -> Result<()> {
@@ -198,7 +200,7 @@ pub(crate) trait Kernels: Send + Sync {
         Ok(())
     }
 
-    /// Uploads tables on the caller's stream.
+    /// Cuts the problem into this device's work, and uploads any tables on the caller's stream.
     fn prepare(&self, problem: Problem) -> Result<Box<dyn Prepared>>;
 
     unsafe fn copy_rows(&self, stream: Stream, copy: &RowCopy) -> Result<()>;

@@ -14,9 +14,9 @@ pub(crate) struct Raw {
     pub rows: usize,
     pub heads: usize,
     pub dim: usize,
-    /// In elements.
+    /// The distance to the next row, in elements.
     pub row_stride: usize,
-    /// In elements.
+    /// The distance to the next head, in elements.
     pub head_stride: usize,
 }
 

@@ -32,7 +32,7 @@ pub(crate) const ALIGNMENT: usize = crate::plan::buffers::ALIGNMENT;
 /// May be called from any thread. Only [`read`](Self::read) and
 /// [`synchronize`](Self::synchronize) wait for the device.
 pub(crate) trait Runtime: Send + Sync {
-    /// Such as "NVIDIA H100 80GB HBM3".
+    /// The device's name, such as "NVIDIA H100 80GB HBM3".
     fn name(&self) -> String;
 
     fn place(&self) -> Place;
@@ -55,7 +55,8 @@ pub(crate) trait Runtime: Send + Sync {
         Ok(())
     }
 
-    /// At least one byte, with arbitrary contents, ready in the order of the caller's stream.
+    /// Allocates `bytes` bytes, at least one. They have arbitrary contents, and are ready in the
+    /// order of the caller's stream.
     fn allocate(&self, bytes: usize) -> Result<u64>;
 
     /// Frees in the order of the caller's stream.
@@ -85,7 +86,7 @@ pub(crate) trait Runtime: Send + Sync {
     /// A high-priority stream that only events order against the others.
     fn create_stream(&self) -> Result<Stream>;
 
-    /// Work already in the stream still runs.
+    /// Destroys a stream. Work already in it still runs.
     ///
     /// # Safety
     /// `stream` came from [`create_stream`](Self::create_stream) and is not used again.
@@ -100,7 +101,7 @@ pub(crate) trait Runtime: Send + Sync {
     /// Whether `event`'s stream has passed it. The device must be [current](Self::make_current).
     fn is_passed(&self, event: Event) -> Result<bool>;
 
-    /// Waits already enqueued still hold.
+    /// Destroys an event. Waits for it that are already enqueued still hold.
     ///
     /// # Safety
     /// `event` came from [`record`](Self::record) and is not used again.

@@ -9,7 +9,7 @@ const COPIES: &str = "noised copies";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Descent {
     parent: Option<u32>,
-    /// Whether it stands beside its parent, and not after it.
+    /// Whether it is a noised copy, which has its parent's positions and does not follow them.
     is_copy: bool,
     depth: u32,
     first_position: u32,
@@ -62,7 +62,8 @@ impl Documents {
         self.with_descents(descents)
     }
 
-    /// Works out and checks again what depends on the lengths, so that any order of calls will do.
+    /// Recomputes and rechecks what depends on the lengths, so that the `with_` methods may come in
+    /// any order.
     pub(super) fn with_new_lengths(mut self) -> Result<Self> {
         let descents = self.descents.take().map_or(Vec::new(), |descents| descents.to_vec());
         self.with_descents(descents)

@@ -101,7 +101,7 @@ impl Documents {
         }
     }
 
-    /// Takes the masks of the `chosen` documents of `source`, which are the ones that it has.
+    /// Copies the masks from `source`. The documents of `self` are the `chosen` ones of `source`.
     pub(super) fn with_masks_of(mut self, source: &Self, chosen: &[usize]) -> Result<Self> {
         let prefixes = Vec::from_iter(chosen.iter().map(|&old| source.prefix_lm_length(old)));
         if prefixes.iter().any(|&length| length > 0) {

@@ -24,7 +24,7 @@ pub struct Documents {
     keys: Option<Packing>,
     descents: Option<Arc<[Descent]>>,
     open_prefixes: Option<Arc<[u32]>>,
-    /// Ascending, non-empty runs of rows.
+    /// Where the causal rule hides nothing, as ascending, non-empty runs of rows.
     bidirectional: Option<Arc<[Range<u32>]>>,
     ranges: Option<Arc<Ranges>>,
 }
@@ -220,7 +220,7 @@ impl Documents {
         &self.key_packing().real
     }
 
-    /// The rows before it are in a document, or padding between documents.
+    /// The last entry of `cu_seqlens`. All rows from there on are padding.
     pub(crate) fn last_offset(&self) -> usize {
         self.queries.row_offsets[self.count()] as usize
     }

@@ -9,10 +9,10 @@ use crate::limits::{self, MAX_DOCUMENTS, MAX_TOKENS};
 use crate::rows::Rows;
 use crate::{Error, Result};
 
-/// *Tokens* are the rows that are not padding, numbered from 0.
+/// The offsets of queries, or of keys. *Tokens* are the rows that are not padding, numbered from 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Packing {
-    /// The first row of each document's slot, and the end of the last.
+    /// The offsets as they were given: each document's first row, and then the end of all.
     pub row_offsets: Arc<[u32]>,
     /// The first token of each document, and the end of the last.
     pub token_offsets: Arc<[u32]>,
@@ -47,7 +47,7 @@ impl Packing {
         })
     }
 
-    /// `used` has an entry for each slot.
+    /// Keeps only the first `used[i]` rows of document `i`. There is an entry for each document.
     pub fn set_used<I: Copy + TryInto<i128>>(
         &mut self,
         list: &'static str,
@@ -88,7 +88,8 @@ impl Packing {
             ..self.row_offsets[document] + self.tokens_of(document).len() as u32
     }
 
-    /// The document that holds all of `rows`, which are entry `index` of `list`, unless they are none.
+    /// The document that holds all of `rows`, or `None` if they are empty. An error names them as
+    /// entry `index` of `list`.
     pub fn document_of(
         &self,
         list: &'static str,

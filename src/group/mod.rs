@@ -35,14 +35,14 @@ pub struct Group(Arc<Shared>);
 struct Shared {
     device: Device,
     communicator: Arc<dyn Communicator>,
-    /// Asked once, so that a communicator cannot change its story.
+    /// The rank and size are read once, so that a faulty communicator cannot change them later.
     rank: usize,
     size: usize,
-    /// Carries all transfers. A single rank has none.
+    /// The stream that carries all transfers. A single rank has none.
     side_stream: Option<Stream>,
     /// The workspace, while no call has it.
     spare: Mutex<Option<Buffer>>,
-    /// Held by a call among several ranks.
+    /// Held during a call among several ranks, so that an overlapping call is noticed.
     call_lock: Mutex<()>,
     /// A hash of the tags of all calls so far.
     history: AtomicU64,

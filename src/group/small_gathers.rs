@@ -8,7 +8,7 @@ use super::{Group, fingerprint};
 use crate::tensor::select::Pick;
 use crate::{DType, Error, Result, Tensor};
 
-/// In each round of `gather_rows`, a rank learns this many times as much as it knew.
+/// Each exchange of `gather_rows` multiplies the number of rows that a rank has by this.
 const FAN: usize = 16;
 
 impl Group {

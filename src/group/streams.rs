@@ -45,7 +45,7 @@ impl<'a> Streams<'a> {
         Ok(())
     }
 
-    /// What a kernel must leave free for transfers to run beside it.
+    /// How many multiprocessors a kernel must leave free for transfers to run beside it.
     pub fn multiprocessors(&self) -> usize {
         self.group.0.communicator.multiprocessors()
     }
@@ -61,8 +61,8 @@ impl<'a> Streams<'a> {
 
 impl Drop for Streams<'_> {
     fn drop(&mut self) {
-        // Only a call that is already failing gets here with the streams apart. If even this fails,
-        // the device is lost and runs nothing more.
+        // Only a failing call skips `close`, and so has a transfer stream to wait for here. If even
+        // this fails, the device is lost and runs nothing more.
         let _ = self.order(self.transfer, self.compute);
     }
 }

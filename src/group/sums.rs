@@ -26,7 +26,7 @@ impl Group {
             let (tag, whole) = (fingerprint(("sum", dtype, elements)), Pick::range(0..1));
             for first in (0..elements).step_by(SLAB) {
                 let count = SLAB.min(elements - first);
-                // Cuts at multiples of 8 elements keep the pieces aligned for wide copies.
+                // Cuts at multiples of 8 elements keep the shares aligned for wide copies.
                 let cut = |rank: usize| (count * rank / self.size()).next_multiple_of(8).min(count);
                 let share = |rank: usize| {
                     let address = tensor.address + ((first + cut(rank)) * dtype.size()) as u64;

@@ -1,4 +1,4 @@
-//! The one way rows move between ranks: pack, exchange, unpack.
+//! The one way rows move between ranks: copy them into messages, exchange those, copy them out.
 
 use super::Group;
 use super::streams::Streams;
@@ -9,7 +9,7 @@ use crate::plan::buffers::ALIGNMENT;
 use crate::tensor::select::Pick;
 use crate::{DType, Exchange, Incoming, Outgoing, Result};
 
-/// Hands out a range of device memory entry by entry.
+/// A range of device memory, from whose front tensors are carved.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Arena {
     pub address: u64,

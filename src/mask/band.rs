@@ -18,7 +18,7 @@ pub(crate) struct Band {
 }
 
 impl Band {
-    /// `region` has no negative query or key.
+    /// Converts a region, which must have no negative query or key.
     pub(super) fn new(region: &Region) -> Self {
         let narrow = |range: &Range<i64>| range.start as u32..range.end as u32;
         Self {
@@ -29,14 +29,15 @@ impl Band {
         }
     }
 
-    /// The reverse, for a band that does not repeat.
+    /// Converts back to a region. The band must not repeat.
     pub(super) fn region(&self) -> Region {
         let widen = |range: &Range<u32>| range.start.into()..range.end.into();
         let diagonals = self.diagonals.map(i64::from);
         Region { queries: widen(&self.rows), keys: widen(&self.columns), diagonals }
     }
 
-    /// `count` copies, each starting at the last one's far corner. Several need a square band.
+    /// `count` copies, each starting at the last one's far corner. For more than one, the band must
+    /// be square.
     pub(super) fn repeated(self, count: u32) -> Self {
         if count == 1 {
             return self;

@@ -8,9 +8,10 @@ use crate::rows::Rows;
 /// Disjoint bands, indexed by row.
 #[derive(Debug)]
 pub(crate) struct Bands {
-    /// By first row.
+    /// Sorted by first row.
     bands: Vec<Band>,
-    /// For each band, how many are left if one goes back to the nearest that ends later.
+    /// For each band, one more than the index of the nearest earlier band that ends later, or 0 if
+    /// there is none. A search backwards skips the bands in between.
     outlasted_by: Vec<u32>,
     /// The pairs of the first `i` bands.
     pairs: Vec<u64>,

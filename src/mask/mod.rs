@@ -41,7 +41,7 @@ pub struct Mask {
     pub chunk: Option<usize>,
 }
 
-/// One document's queries or keys: where they lie, and where they stand in their text.
+/// How one document's queries or keys are numbered: as tokens of the batch, and as positions.
 #[derive(Clone, Debug)]
 pub(crate) struct Numbering {
     pub first_token: i64,
@@ -69,7 +69,7 @@ impl Numbering {
         }
     }
 
-    /// What turns a position into a token.
+    /// What to add to a position to get its token.
     fn shift(&self) -> i64 {
         self.first_token - self.positions.start
     }

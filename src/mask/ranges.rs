@@ -40,7 +40,7 @@ impl MaskRange {
         Self { queries, keys, kind }
     }
 
-    /// Counted from the first query and the first key of its documents.
+    /// The range as a region, counted from the first query and the first key of its documents.
     fn region(&self, [first_query, first_key]: [u32; 2]) -> Option<Region> {
         let from = |first: u32, rows: &Range<usize>| {
             rows.start as i64 - i64::from(first)..rows.end as i64 - i64::from(first)
@@ -56,7 +56,7 @@ impl MaskRange {
         Region::new(queries, keys, diagonals)
     }
 
-    /// The documents of its queries and of its keys, unless it lacks either.
+    /// The documents of its queries and of its keys, or `None` if either is empty.
     fn locate(&self, index: usize, documents: &Documents) -> Result<Option<[u32; 2]>> {
         let of_queries = documents.query_document("the queries of ranges", index, &self.queries)?;
         let list = "the keys of ranges";
@@ -76,8 +76,8 @@ impl MaskRange {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Ranges {
     pub given: Vec<MaskRange>,
-    /// For each that is not empty, the documents of its queries and of its keys, and its index.
-    /// Sorted.
+    /// For each range that is not empty: the documents of its queries and of its keys, and its
+    /// index. Sorted.
     located: Vec<([u32; 2], u32)>,
     /// The union for each such pair of documents, counted from their first query and key.
     bands: Vec<Band>,
@@ -85,7 +85,7 @@ pub(crate) struct Ranges {
     pairs: Vec<([u32; 2], Range<usize>)>,
 }
 
-/// The rest follows from the given ranges.
+/// Only the given ranges are hashed, since the other fields follow from them.
 impl Hash for Ranges {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.given.hash(hasher);

@@ -39,13 +39,13 @@ impl Region {
         Self::new(queries, keys, [-FAR, FAR])
     }
 
-    /// Its part inside a rectangle.
+    /// The part of the region inside a rectangle.
     #[inline]
     pub fn within(&self, queries: Range<i64>, keys: Range<i64>) -> Option<Self> {
         Self::new(overlap(&self.queries, &queries), overlap(&self.keys, &keys), self.diagonals)
     }
 
-    /// Its part between two diagonals.
+    /// The part of the region between two diagonals.
     #[inline]
     pub fn between(&self, low: i64, high: i64) -> Option<Self> {
         let diagonals = [self.diagonals[0].max(low), self.diagonals[1].min(high)];

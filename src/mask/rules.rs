@@ -1,7 +1,8 @@
-//! Cuts a region of positions down by each rule in turn: windows, the causal rule, chunks.
+//! Cuts a region of positions down by one rule after another: windows, the causal rule, chunks.
 //!
-//! A rule walks only the queries in which its edge crosses the region, so that many small regions
-//! cost little. What it leaves to one query is one interval, or two with a gap between them.
+//! A rule looks only at the queries in which its edge crosses the region, so that many small
+//! regions cost little. What it leaves to one query is one interval, or two with a gap between
+//! them.
 
 use std::ops::Range;
 
@@ -14,19 +15,20 @@ use crate::intervals::overlap;
 pub(super) struct Rules<'a> {
     mask: &'a Mask,
     document: usize,
-    /// The document of which it is a noised copy.
+    /// If the document is a noised copy, its original.
     original: Option<usize>,
     /// The causal rule hides no key before this position.
     prefix_end: i64,
-    /// Ascending rows inside which it hides none either, and what turns a row into a position.
+    /// Ascending runs of rows inside which the causal rule hides nothing.
     bidirectional: &'a [Range<u32>],
+    /// What to add to a row to get its position.
     row_shift: i64,
     /// How far past itself any query sees under the causal rule.
     lookahead: i64,
 }
 
 impl<'a> Rules<'a> {
-    /// `first_query` is a position.
+    /// `first_query` is the position of the document's first query.
     #[inline]
     pub fn new(
         mask: &'a Mask,
@@ -97,8 +99,9 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// The end of the queries that the causal rule treats like `query`, and the end of the keys that
-    /// they all see. Without the latter, each sees up to itself.
+    /// One stair of the causal edge. Returns the end of the queries that the rule treats like
+    /// `query`, and the end of the keys that they all see. If that is `None`, each query sees up to
+    /// itself.
     fn stair(&self, query: i64) -> (i64, Option<i64>) {
         let (mut next, mut keys_end) = (FAR, None);
         let mut open = |positions: Range<i64>| {
@@ -162,7 +165,8 @@ impl<'a> Rules<'a> {
         let (shared, [low, high]) = (overlap(&region.queries, &region.keys), region.diagonals);
         let mut start = shared.start / size * size;
         while start < shared.end {
-            // Whole chunks are alike, but only with their main diagonal do they fill a square.
+            // Whole chunks can be one repeated band, but only if each fills a square, which takes
+            // the main diagonal.
             let repeats = start >= shared.start && low <= 0 && 0 <= high;
             let count = if repeats { ((shared.end - start) / size).max(1) } else { 1 };
             if let Some(part) = region.within(start..start + size, start..start + size) {

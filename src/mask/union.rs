@@ -3,7 +3,7 @@
 //! A sweep goes down the queries, and keeps the lines along which the number of regions over a key
 //! changes. Where one region ends and the next begins, their lines cancel. The sweep stops only at
 //! the queries where a line begins, ends or crosses another, so a mask of aligned blocks takes one
-//! step for each block.
+//! stop for each block.
 
 use std::ops::Range;
 
@@ -115,7 +115,8 @@ impl Union {
 /// along a diagonal, and its right side the other way round.
 fn events_of(region: Region) -> impl Iterator<Item = (i32, Change)> {
     let Region { queries, keys, diagonals: [low, high] } = region;
-    // A corner belongs to both of its lines. A side that has only that of one needs just the other.
+    // A side's corner lies on both of its lines. If it is all that the side has of one line, the
+    // other line alone describes the side.
     let left_corner = Some(keys.start - low).filter(|&at| at + 1 < queries.end);
     let (left_corner, right_corner) = (left_corner.unwrap_or(queries.end), keys.end - 1 - high);
     let right_corner = if right_corner > queries.start { right_corner + 1 } else { queries.start };

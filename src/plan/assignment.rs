@@ -1,4 +1,5 @@
-//! One rank, in one sub-batch, under one choice.
+//! What a choice of strategy and stride assigns to one rank in one sub-batch: its team, its heads,
+//! and the sizes and cost that follow.
 
 use super::buffers::Extents;
 use super::choice::Choice;

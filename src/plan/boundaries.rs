@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use super::holding::Placed;
 
-/// Tokens, cut into labelled ends.
+/// Says which document, or which sample, each token belongs to.
 #[derive(Debug, Default)]
 pub(super) struct Boundaries {
-    /// Each piece's end and id, ascending. It starts where the one before it ends.
+    /// The end of each run of tokens, ascending, and the id of the document or sample that has it.
+    /// A run starts where the one before it ends.
     ends: Vec<(u32, u32)>,
 }
 
@@ -24,7 +25,7 @@ impl Boundaries {
         }
     }
 
-    /// The longest runs of rows that have one id.
+    /// The longest runs of `placed`'s rows that lie in one document or sample.
     pub fn runs(&self, placed: Placed<'_>) -> Vec<Range<u32>> {
         let (mut runs, mut last_id) = (Vec::<Range<u32>>::new(), None);
         for (mut left, mut local) in placed.tokens.located_runs() {

@@ -21,7 +21,7 @@ pub(crate) struct RowBytes {
     qk: usize,
     v: usize,
     remainder: usize,
-    /// Of one KV head's dK and dV, on their way from a member of the team to the owner.
+    /// One KV head's dK and dV, on their way from a member of the team to the owner.
     key_gradients: usize,
 }
 
@@ -36,7 +36,7 @@ impl RowBytes {
         }
     }
 
-    /// Of k and v, or of their gradients.
+    /// The bytes of k and v, or of their gradients.
     pub fn keys(&self, heads: HeadCount) -> usize {
         heads.kv * (self.qk + self.v)
     }
@@ -59,7 +59,7 @@ impl RowBytes {
 pub(crate) struct Extents {
     /// Rows of the rank's own tensors in this sub-batch, padding included.
     pub local_rows: usize,
-    /// By side, the rank's own tokens and the team's.
+    /// How many queries and keys the rank owns, and how many its whole team holds.
     pub own: [usize; 2],
     pub held: [usize; 2],
     pub members: usize,
@@ -87,7 +87,7 @@ impl Extents {
         self.regroups || self.shares_keys()
     }
 
-    /// By side, the tokens of the team's other members.
+    /// How many queries and keys the team's other members own.
     pub fn teammate_tokens(&self) -> [usize; 2] {
         [self.held[0] - self.own[0], self.held[1] - self.own[1]]
     }
@@ -126,7 +126,7 @@ impl Slots {
 pub(crate) struct Buffers {
     /// A chunk's regrouped inputs.
     pub inputs: Slots,
-    /// Its results, before they go back to their owners.
+    /// A chunk's results, before they go back to their owners.
     pub results: Slots,
     /// A stage's keys and values.
     pub blocks: Slots,
@@ -138,7 +138,7 @@ pub(crate) struct Buffers {
     pub shared_sums: Slots,
     /// Delta for the rank's own rows, and the sinks' gradient.
     pub statistics: Slots,
-    /// Messages that must be packed or unpacked.
+    /// Messages that cannot be sent or received in place.
     pub staging: Slots,
     pub bytes: usize,
 }

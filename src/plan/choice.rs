@@ -8,7 +8,7 @@ pub(super) struct Choice {
     pub strategy: Strategy,
     pub stride: usize,
     pub chunks: usize,
-    /// Of each member of a team.
+    /// The heads of each member of a team.
     pub heads: Vec<Heads>,
     /// Summed over the members: all their heads, and those of their first chunks.
     pub team_heads: HeadCount,

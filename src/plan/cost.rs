@@ -29,7 +29,8 @@ pub struct RankCost {
     pub modelled_time: std::time::Duration,
 }
 
-/// Forward and backward together take 7 products of the forward's 2, at 2 operations an element.
+/// The two passes take 7 products, each with 2 operations for each element of one head dim. That
+/// makes 7 for each element of the QK and V dims together.
 const OPERATIONS_PER_PAIR_AND_DIM: u128 = 7;
 /// Launches, events and message latency of one round, in both passes.
 const ROUND_NANOSECONDS: u128 = 60_000;
@@ -41,7 +42,7 @@ const MEMORY_BYTES_PER_NANOSECOND: u128 = 3000;
 
 /// What the cost of a rank depends on besides its [`Extents`].
 pub(super) struct Share {
-    /// For one head.
+    /// The visible query-key pairs of one head.
     pub pairs: u64,
     pub heads: HeadCount,
     /// The heads of the team's other members, a shared KV head once for each.
@@ -83,7 +84,7 @@ impl RankCost {
         }
     }
 
-    /// Adds the cost of a part that runs afterwards, in the same buffers.
+    /// Adds the cost of a sub-batch that runs afterwards, in the same buffers.
     pub(super) fn then(self, next: Self) -> Self {
         Self {
             pairs: self.pairs + next.pairs,

@@ -23,7 +23,7 @@ pub(crate) struct Holding {
 }
 
 impl Holding {
-    /// Each rank's, of sequences that are stacked, and whose tokens count from `first_token`.
+    /// Each rank's holding when these sequences are stacked. Their tokens count from `first_token`.
     pub fn of_ranks(shardings: &[Sharding], mut first_token: usize) -> Vec<Self> {
         let mut holdings = vec![Self::default(); shardings[0].ranks()];
         for (index, sharding) in shardings.iter().enumerate() {

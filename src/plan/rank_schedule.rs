@@ -1,4 +1,4 @@
-//! One rank's way through one sub-batch: what it trades with its team, then its stages.
+//! One rank's schedule for one sub-batch: what it trades with its team, and then its stages.
 
 use std::ops::Range;
 
@@ -32,9 +32,9 @@ pub(crate) struct Source<R> {
 #[derive(Debug)]
 pub(crate) struct Target<R> {
     pub rank: usize,
-    /// In the tensors that hold the team's keys.
+    /// The keys' rows in the tensors that hold the team's keys.
     pub rows: R,
-    /// In the first stage's block, where the gradients that come back are added.
+    /// Their rows in the home block, where the gradients that come back are added.
     pub home_rows: R,
 }
 
@@ -48,26 +48,27 @@ pub(crate) struct Stage<R> {
     pub targets: Vec<Target<R>>,
 }
 
-/// `R` stands for a set of rows, in the form that the executor keeps them.
+/// `R` stands for a set of rows, in the form that the executor keeps them. Arrays of two are
+/// indexed by [`Side`]. The *home block* is the block of keys of the first stage.
 #[derive(Debug)]
 pub(crate) struct RankSchedule<R> {
     pub extents: Extents,
-    /// By side, the rows of the caller's tensors that the sub-batch covers.
+    /// The rows of the caller's tensors that the sub-batch covers.
     pub covered: [Range<usize>; 2],
-    /// By side, those that are not padding, counted from the first covered.
+    /// The covered rows that are not padding, counted from the first covered row.
     pub real: [R; 2],
-    /// By side, the others.
+    /// The covered rows that are padding, counted likewise.
     pub padding: [R; 2],
     /// One past the last real query.
     pub real_end: usize,
-    /// By side, the rows of the tensors that hold the team's tokens. In a team of one those are the
-    /// caller's, up to the last real row.
+    /// The number of rows in the tensors that hold the team's tokens. In a team of one those are
+    /// the caller's, up to the last real row.
     pub held: [usize; 2],
-    /// Where the team's keys lie in them.
+    /// Where the team's keys lie in those tensors.
     pub held_keys: R,
     pub heads: Heads,
     pub team: Vec<Member<R>>,
-    /// Where the team's keys lie in the first stage's block.
+    /// Where the team's keys lie in the home block.
     pub home_rows: R,
     pub stages: Vec<Stage<R>>,
 }
@@ -80,7 +81,7 @@ pub(crate) struct Work {
 }
 
 impl Schedule {
-    /// `rank`'s way through each sub-batch. `keep` converts each set of rows.
+    /// The schedule of `rank` for each sub-batch. `keep` converts each set of rows.
     pub(crate) fn of_rank<R>(
         &self,
         rank: usize,
@@ -97,11 +98,11 @@ impl Schedule {
 /// Where a rank keeps its team's tokens.
 struct HeldRows {
     extents: Extents,
-    /// By side, their rows in the tensors that hold them.
+    /// The rows of the team's queries and keys, in the tensors that hold them.
     held: [Rows; 2],
-    /// The keys of the first stage: the team's, and under all-gather all that it needs.
+    /// The keys of the home block: the team's, and under all-gather all that it needs.
     home: Rows,
-    /// Their rows in its block.
+    /// The rows of those keys in the home block.
     home_rows: Rows,
 }
 
@@ -135,7 +136,7 @@ fn rows_of(placed: Placed<'_>, tokens: &Rows) -> Rows {
 struct Builder<'a> {
     assignment: Assignment<'a>,
     extents: Extents,
-    /// The team's.
+    /// The queries of the whole team.
     queries: Queries<'a>,
     keys: Placed<'a>,
     home: Placed<'a>,
@@ -194,7 +195,8 @@ impl<'a> Builder<'a> {
         (schedule, Work { samples: self.queries.samples, tokens, blocks: self.blocks })
     }
 
-    /// The next stage, which takes keys from the teams `distances` behind and gives to those as far ahead.
+    /// Builds the next stage. It takes keys from the teams that are `distances` behind in the ring,
+    /// and gives keys to those as far ahead.
     fn stage<R>(&mut self, distances: &[usize], keep: &mut impl FnMut(&Rows) -> R) -> Stage<R> {
         let Assignment { sub_batch, teams, rank, .. } = self.assignment;
         let ranks = teams.teams.len() * teams.members;

@@ -14,7 +14,8 @@ use crate::rows::Rows;
 #[derive(Clone, Copy)]
 pub(super) struct Axis<'a> {
     pub placed: Placed<'a>,
-    /// Its rows by sample or by document. No band crosses the end of one, and no span may.
+    /// The runs of rows of each sample or document. No band crosses the end of one, and no span
+    /// may.
     pub runs: &'a [Range<u32>],
 }
 
@@ -45,8 +46,9 @@ pub(super) fn visibility(bands: &[&Band], queries: Axis<'_>, keys: Axis<'_>) -> 
     Visibility { by_query, by_key }
 }
 
-/// Takes a step for each run of rows only while an edge moves, which is for no more rows than the
-/// band has columns. So a short completion costs little, however finely its prompt is striped.
+/// Appends the spans of one band. The loop goes run by run only while an edge moves, which is for
+/// no more rows than the band has columns. So a short completion costs little, however finely its
+/// prompt is striped.
 fn push_spans(spans: &mut Vec<Span>, band: &Band, rows: Axis<'_>, columns: Axis<'_>) {
     let mut next = band.rows.start;
     while next < band.rows.end

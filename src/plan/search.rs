@@ -1,4 +1,4 @@
-//! The choice of strategy and stride, which all ranks make alike.
+//! The search for the best strategy and stride, which all ranks make alike.
 
 use super::assignment::Assignment;
 use super::buffers::RowBytes;
@@ -10,7 +10,8 @@ use super::teams::Teams;
 use crate::config::check_divisor;
 use crate::{Batch, Config, DType, Error, RankCost, Result, Strategy};
 
-/// Without a budget, buffers as large as a rank's own tensors must save this fraction of the time.
+/// Without a budget, buffers as large as a rank's own tensors must save one part in this many of
+/// the time.
 const MEMORY_IS_WORTH_ONE_IN: u128 = 25;
 
 /// The best choice that the config allows, with its teams in each sub-batch.

@@ -44,7 +44,7 @@ impl Span {
         self.start.column..self.end.after(self.rows.len() as u32 - 1)
     }
 
-    /// Its part among `rows`, which have some of its own.
+    /// The part of the span inside `rows`, which must overlap it.
     #[inline]
     pub fn within(&self, rows: &Range<u32>) -> Self {
         let rows = overlap(&self.rows, rows);
@@ -75,9 +75,9 @@ pub(crate) struct Visibility {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(crate) struct Token {
-    /// Keys the dropout mask.
+    /// The token's index in the batch, from which the dropout mask follows.
     pub index: u32,
-    /// ALiBi's distance is the difference of a query's and a key's.
+    /// The token's position. ALiBi's distance is the difference between a query's and a key's.
     pub position: i32,
 }
 
@@ -87,11 +87,11 @@ pub(crate) struct KeyBlock {
     /// The number of rows, padding included. May be 0.
     pub keys: usize,
     /// Ascending, non-empty runs of rows: one for each document, so a prompt and each of its
-    /// completions have their own. Rows in none are padding, where kernels read nothing,
-    /// and write nothing but, if they like, 0.
+    /// completions have their own. Rows in none are padding, where kernels read nothing, and may
+    /// write only 0.
     pub documents: Vec<Range<u32>>,
     pub visibility: Visibility,
-    /// One for each row with ALiBi or dropout, else empty.
+    /// With ALiBi or dropout, the identity of each row. Otherwise empty.
     pub tokens: Vec<Token>,
 }
 

@@ -1,4 +1,4 @@
-//! Parts: the sequences of a batch that run together, joined into one.
+//! Sub-batches: the sequences of a batch that run together, joined into one.
 
 use std::ops::Range;
 
@@ -19,11 +19,11 @@ use crate::{Batch, Config, Documents, Sharding};
 pub(crate) struct SubBatch {
     /// By side, the rows of each rank's tensors that belong to the sub-batch.
     pub covered: [Range<usize>; 2],
-    /// With queries as rows.
+    /// The mask, with queries as rows.
     bands: Bands,
-    /// The queries by sample, and the keys by document.
+    /// The sample of each query, and the document of each key.
     boundaries: [Boundaries; 2],
-    /// For each rank. Keys are left out where they are the same as the queries.
+    /// What each rank holds. The keys are left out where they are the same as the queries.
     queries: Vec<Holding>,
     keys: Option<Vec<Holding>>,
     /// By side, each document's first token and its position. Empty unless an option needs them.
@@ -67,7 +67,8 @@ impl SubBatch {
             }
             *offsets = [offsets[0] + documents.tokens(), offsets[1] + documents.key_tokens()];
         }
-        // Another sequence of the batch may have moved the keys, even if none of these crosses.
+        // Even if none of these sequences has separate keys, another in the batch may. The keys
+        // here then have other numbers or rows than the queries.
         let is_moved = first_tokens[0] != first_tokens[1] || covered[0].len() != covered[1].len();
         let crosses = shardings.iter().any(|sharding| sharding.documents().has_separate_keys());
         let keys = (crosses || is_moved).then(|| {
@@ -150,7 +151,8 @@ impl SubBatch {
     }
 }
 
-/// A piece's id is the first key of its document, or the first query of its sample.
+/// Appends the boundaries of `documents`. A sample's id is its first query, and a document's id is
+/// its first key.
 fn push_boundaries(
     documents: &Documents,
     offsets: [usize; 2],

@@ -14,9 +14,9 @@ use crate::rows::Rows;
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Flow {
     pub rows: usize,
-    /// Those of them that leave the node.
+    /// How many of those rows cross between nodes.
     pub far_rows: usize,
-    /// The most with any one team.
+    /// The most rows that cross to or from any one team.
     pub largest: usize,
     pub peers: usize,
 }
@@ -32,7 +32,7 @@ impl Flow {
 
 #[derive(Debug)]
 pub(crate) struct Team {
-    /// Those of all members. Keys are left out where they are the same as the queries.
+    /// The queries of all members. The keys are left out where they are the same as the queries.
     queries: Rows,
     keys: Option<Rows>,
     /// The keys that its queries see, the team's own included.
@@ -51,7 +51,7 @@ impl Team {
 
 #[derive(Debug)]
 pub(crate) struct Teams {
-    /// Consecutive ranks in each team.
+    /// The number of ranks in a team. They are consecutive.
     pub members: usize,
     pub teams: Vec<Team>,
     /// Each distance around the ring at which some team needs keys, ascending.

@@ -11,7 +11,7 @@ use crate::{Config, DType};
 /// Some queries of one document, with the heads of one KV head, and the keys that any of them sees.
 pub(super) struct Panel<'a> {
     pub kv_head: usize,
-    /// Queries with their heads.
+    /// The query and the head of each row.
     pub rows: Vec<(Token, usize)>,
     pub keys: Vec<Token>,
     text: Text<'a>,
@@ -36,7 +36,7 @@ pub(super) struct PanelGradients {
     pub q: Matrix,
     pub k: Matrix,
     pub v: Matrix,
-    /// Each row's share.
+    /// Each row's share of its sink's gradient.
     pub sinks: Vec<f64>,
 }
 
@@ -46,7 +46,7 @@ struct Weight {
     /// The key's place in the panel.
     column: usize,
     score: f64,
-    /// Of the score, with respect to `q·k`.
+    /// The derivative of the score with respect to `q·k`.
     derivative: f64,
     probability: f64,
     /// The gain of dropout, or 0.

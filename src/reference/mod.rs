@@ -43,7 +43,7 @@ pub struct Reference<'a, T> {
     seed: Option<u64>,
     d_out: Option<&'a [T]>,
     d_lse: Option<&'a [f32]>,
-    /// The real queries and keys in the batch's earlier rows.
+    /// The number of real queries and keys in the batch's earlier sequences.
     earlier_tokens: [usize; 2],
     precision: Option<DType>,
 }
@@ -112,7 +112,8 @@ impl<'a, T: Copy + Into<f64> + Sync> Reference<'a, T> {
         Self { d_lse: Some(d_lse), ..self }
     }
 
-    /// Places this row of a batch after one more row. That changes only the dropout mask.
+    /// Places this sequence of a batch after one more sequence, `row`. That changes only the
+    /// dropout mask.
     pub fn after(self, row: &Documents) -> Self {
         let [queries, keys] = self.earlier_tokens;
         Self { earlier_tokens: [queries + row.tokens(), keys + row.key_tokens()], ..self }

@@ -32,7 +32,7 @@ impl<'a> Text<'a> {
         Self { documents, mask, document, own_start, own_end, ranges }
     }
 
-    /// The same for these ascending rows, but quicker to ask.
+    /// A copy that answers faster for these rows, since it keeps only the ranges that have them.
     pub fn for_queries(&self, rows: &[usize]) -> Self {
         let mut text = self.clone();
         if let Some(ranges) = &mut text.ranges {
@@ -41,7 +41,7 @@ impl<'a> Text<'a> {
         text
     }
 
-    /// Those of the document and of its ancestors, oldest first.
+    /// The keys of the document and of its ancestors, oldest first.
     pub fn keys(&self) -> Vec<Token> {
         let documents = self.documents;
         let of_document = |document| {

@@ -1,8 +1,8 @@
 //! The balanced sharding: equal rows, even cost, few cuts.
 //!
 //! Tokens stand in a circle: documents from dearest to cheapest, each from its last token to its
-//! first. Each rank in turn takes one arc of what is left. The arcs of the right length cost the
-//! right amount on average, and sliding one by a token changes little, so a fitting arc exists.
+//! first. One rank after another takes an arc of what is left. The arcs of the right length cost
+//! the right amount on average, and sliding one by a token changes little, so a fitting arc exists.
 //!
 //! The search starts where the circle's ends meet. An arc there joins the top of the longest
 //! document with whole short ones, which need no remote keys. For one document this is zigzag.
@@ -17,7 +17,7 @@ use crate::{Config, Documents};
 
 /// A rank may cost this many thousandths more than the mean, if that saves cutting a document.
 const SLACK_PER_MILLE: u128 = 15;
-/// How many document ends an arc tries on each side of each of its ends.
+/// How many document boundaries are tried, in each direction, for each end of an arc.
 const ENDS_TRIED: usize = 8;
 
 /// The tokens of each rank.
@@ -104,7 +104,8 @@ impl Circle {
         })
     }
 
-    /// How much a cut just before `place` makes travel: about what the token next to it sees.
+    /// Estimates the traffic that a cut just before `place` causes, by what the token next to it
+    /// sees.
     fn price_of_cut(&self, place: u32) -> u128 {
         let stop = &self.stops[self.stop_at(place)];
         if stop.opens_sample && stop.first_place == place {
@@ -114,7 +115,7 @@ impl Circle {
     }
 }
 
-/// The places not yet taken. An *offset* counts these alone, around and around.
+/// The places not yet taken. An *offset* is an index among these alone, and wraps around.
 struct Rest<'a> {
     circle: &'a Circle,
     free: Rows,

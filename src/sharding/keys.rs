@@ -19,9 +19,9 @@ impl Sharding {
         Self { documents, held: held.clone(), held_keys: None, rows_per_rank }
     }
 
-    /// Cross-attention onto the documents of `keys`, which stay where that sharding has them, such as
-    /// an encoder's. If these documents have [key offsets](Documents::with_keys) already, they must
-    /// be those.
+    /// Cross-attention onto the documents of `keys`, which stay where that sharding has them, such
+    /// as an encoder's. If these documents have [key offsets](Documents::with_keys) already, those
+    /// must be the offsets of `keys`.
     pub fn with_keys(mut self, keys: &Self) -> Result<Self> {
         if keys.ranks() != self.ranks() {
             return Err(Error::invalid(
@@ -53,7 +53,7 @@ impl Sharding {
     }
 
     /// Equal shares of `keys`, so that as few as can be have to travel. A rank that holds some of a
-    /// document's queries takes the like part of its keys, until its share is full.
+    /// document's queries takes the same fraction of its keys, until its share is full.
     pub(super) fn keys_near_queries(&self, keys: &Documents) -> Result<Self> {
         let (tokens, ranks) = (keys.tokens(), self.ranks());
         if ranks == 1 {

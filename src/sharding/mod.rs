@@ -36,15 +36,15 @@ pub struct Sharding {
     held: Arc<[Rows]>,
     /// The same for keys, if they have offsets of their own.
     held_keys: Option<Arc<[Rows]>>,
-    /// Of q, and of k and v.
+    /// The rows of each rank's q, and of its k and v.
     rows_per_rank: [usize; 2],
 }
 
 /// Consecutive rows of one rank, none of which is padding.
 pub(crate) struct RealRun {
-    /// In a tensor of all rows.
+    /// Where they lie in a tensor of all rows.
     pub rows: Range<u32>,
-    /// In the rank's tensors.
+    /// Where they lie in the rank's tensors.
     pub local_rows: Range<u32>,
     pub tokens: Range<u32>,
 }
@@ -71,8 +71,8 @@ impl Sharding {
         Self::new(documents, held.collect()).with_keys_by(|_, keys| Self::contiguous(keys, ranks))
     }
 
-    /// The sequence is cut into `2 × ranks` pieces, and rank `r` holds the `r`th from each end.
-    /// That balances one long causal document.
+    /// The sequence is cut into `2 × ranks` parts, and rank `r` holds the `r`th from each end. That
+    /// balances one long causal document.
     pub fn zigzag(documents: &Documents, ranks: usize) -> Result<Self> {
         check_rank_count("ranks", ranks)?;
         let rows = documents.last_offset();
@@ -126,7 +126,7 @@ impl Sharding {
         }
     }
 
-    /// With the keys beside their queries.
+    /// A sharding in which each rank holds the keys of its own queries' rows.
     fn new(documents: &Documents, held: Vec<Rows>) -> Self {
         let even_share = documents.rows().div_ceil(held.len());
         let rows_per_rank = [held.iter().map(Rows::len).fold(even_share, usize::max); 2];
@@ -194,7 +194,7 @@ impl Sharding {
         Ok(&self.held[rank])
     }
 
-    /// Each rank's runs.
+    /// For each rank, the runs of its rows that are not padding.
     pub(crate) fn all_real_runs(&self) -> impl Iterator<Item = impl Iterator<Item = RealRun>> {
         self.held.iter().map(|held| self.real_runs(held))
     }

@@ -19,7 +19,7 @@ pub struct View<'a> {
     /// Tells cudarc, once the last view of a slice is gone, that the stream has used it.
     #[allow(dead_code, reason = "held for its drop")]
     usage: Option<Arc<SyncOnDrop<'a>>>,
-    /// The owner's, if this is all of a [`Tensor`](crate::Tensor).
+    /// Where the owner keeps its origin, if this views all of a [`Tensor`](crate::Tensor).
     origin_cell: Option<&'a OriginCell>,
 }
 

@@ -29,15 +29,15 @@ pub struct LossScale {
 }
 
 impl LossScale {
-    /// For a term on one rank each, such as a token's. `labels` counts this rank's in all the
-    /// step's micro-batches. Collective over `world`, which spans every group.
+    /// For terms that one rank each computes, such as a token's loss. `labels` counts this rank's
+    /// terms in all the step's micro-batches. Collective over `world`, which spans every group.
     pub fn per_token(world: &Group, labels: usize, reduction: Reduction) -> Result<Self> {
         Self::new(world, labels, 1, reduction)
     }
 
     /// For terms that every rank of a group computes alike from [sums by
-    /// document](Targets::document_sums), such as DPO's. `samples` counts this group's in all the
-    /// step's micro-batches. Collective over `world`.
+    /// document](Targets::document_sums), such as DPO's. `samples` counts this group's terms in all
+    /// the step's micro-batches. Collective over `world`.
     pub fn per_sample(
         world: &Group,
         mesh: &Mesh,

@@ -11,8 +11,9 @@ use crate::{Config, Documents, Error, Result};
 
 /// A step's documents, divided into equally many micro-batches for each group.
 ///
-/// Each micro-batch keeps to a token budget, and their attention costs are about even. A prefix
-/// family stays together. Every rank derives the same partition from the same arguments.
+/// Each micro-batch keeps to a token budget, and their attention costs are about even. A shared
+/// prefix stays with its completions. Every rank derives the same partition from the same
+/// arguments.
 ///
 /// ```
 /// use ringattn::{Config, Documents, train::Partition};
@@ -102,7 +103,8 @@ impl Partition {
             }
         };
 
-        // Like costs run at the same time, and dealing to and fro evens out the groups' totals.
+        // Micro-batches of like cost run at the same time, and dealing to and fro evens out the
+        // groups' totals.
         loads.sort_by_key(|load| Reverse(load.cost));
         let mut dealt = vec![Vec::with_capacity(per_group); groups];
         let to_and_fro = (0..groups).chain((0..groups).rev()).cycle();
@@ -192,7 +194,7 @@ fn bundle(documents: &Documents, keys: &[usize], costs: &Costs) -> Vec<Load> {
 fn fill_loads(bundles: &[Load], count: usize, budget: usize) -> Option<Vec<Load>> {
     let mut loads = vec![Load::default(); count];
     let mut by_cost = BinaryHeap::from_iter((0..count).map(|load| Reverse((0, load))));
-    // A load waits here from the bundle that it takes until the bundles are short enough again.
+    // A load that has taken a bundle waits here, until the bundles are short enough for its room.
     let mut by_room = BinaryHeap::<(usize, usize)>::new();
     for bundle in bundles {
         while let Some(&(_, load)) = by_room.peek().filter(|(room, _)| *room >= bundle.tokens) {

@@ -24,7 +24,8 @@ pub struct Sampler {
 pub struct Sample {
     /// The index into the data set.
     pub index: usize,
-    /// Whether this draw only fills up the last round. Run it, but leave it out of any metric.
+    /// Whether this draw only evens out the groups' numbers of samples. Run it, but leave it out of
+    /// any metric.
     pub repeat: bool,
 }
 
@@ -40,7 +41,8 @@ impl Sampler {
 
     /// Shuffles each epoch anew. Every rank must pass the same seed.
     ///
-    /// The order does not depend on the number of groups: they take its samples in turn.
+    /// The order does not depend on the number of groups: its samples are dealt to them
+    /// round-robin.
     #[must_use]
     pub fn shuffled(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }

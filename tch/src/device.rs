@@ -21,12 +21,14 @@ pub fn device(device: tch::Device) -> Result<Device> {
 }
 
 fn on_current_stream(ordinal: usize) -> Result<Device> {
-    /// By ordinal and stream. Each call asks for its device, and libtorch reuses a few streams.
+    /// The devices opened so far, by ordinal and stream. Every op asks for its device, and libtorch
+    /// reuses a few streams, so this stays small.
     static OPENED: Mutex<BTreeMap<(usize, usize), Device>> = Mutex::new(BTreeMap::new());
 
     let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
     if !opened.keys().any(|&(known, _)| known == ordinal) {
-        // Says why if there is no such GPU, where cudarc would panic. The default stream is null.
+        // `Device::cuda` returns an error if there is no such GPU, where cudarc would panic. It
+        // opens the default stream, whose handle is null.
         opened.insert((ordinal, 0), Device::cuda(ordinal)?);
     }
     let stream = shim::current_stream(ordinal)?;

@@ -12,15 +12,15 @@ use crate::{Libtorch, attempt};
 pub struct FlashOptions<'a> {
     /// The share of probabilities to drop. The mask follows from `tch::manual_seed`.
     pub dropout_p: f32,
-    /// The default is `head_dim^-0.5`.
+    /// The factor of `q·k`. The default is `head_dim^-0.5`.
     pub softmax_scale: Option<f32>,
-    /// With the last query aligned to the last key.
+    /// Whether later keys are hidden. The last query is aligned to the last key.
     pub causal: bool,
     /// How many earlier and later keys a query sees. -1 is all.
     pub window_size: (i64, i64),
-    /// 0 is none.
+    /// The bound on scaled scores, or 0 for none.
     pub softcap: f32,
-    /// One for each query head.
+    /// ALiBi's slopes, one for each query head.
     pub alibi_slopes: Option<&'a Tensor>,
 }
 

@@ -14,7 +14,7 @@ use crate::{attempt, shim};
 pub struct Libtorch {
     /// An extra, empty output of each op whose backward pass needs other ranks.
     links: RefCell<Vec<Tensor>>,
-    /// Why a backward pass failed. libtorch passes on only the words.
+    /// Why a backward pass failed. libtorch passes on only an error's message, and not its kind.
     failure: Arc<OnceLock<Error>>,
 }
 
@@ -26,7 +26,7 @@ impl Framework for Libtorch {
     type Tensor = Tensor;
     type Device = tch::Device;
     type Storage = Fresh;
-    /// libtorch adds them to each parameter's `grad()`.
+    /// Nothing: libtorch adds the gradients to each parameter's `grad()`.
     type Gradients = ();
     type Error = Error;
 
@@ -35,7 +35,7 @@ impl Framework for Libtorch {
     }
 
     fn describe(name: &'static str, tensor: &Tensor) -> Result<Description<tch::Device>> {
-        // tch panics at what this refuses.
+        // This refuses the tensors at which tch's `size` and `stride` would panic.
         shim::memory(name, tensor)?;
         let unsigned = |list: Vec<i64>| list.into_iter().map(|entry| entry as usize).collect();
         let (shape, strides) = (unsigned(tensor.size()), unsigned(tensor.stride()));
@@ -109,7 +109,7 @@ impl Framework for Libtorch {
         attempt(|| {
             let indices = Tensor::f_from_slice(&indices)?.f_to_device(device)?;
             let zeros = Tensor::f_zeros([count as i64], (Kind::Float, device))?;
-            // Each of the two adds in a fixed order on its own kind of device only.
+            // `index_add` sums in a fixed order only on the CPU, and `index_put` only on a GPU.
             match device {
                 tch::Device::Cpu => zeros.f_index_add(0, &indices, &values),
                 _ => zeros.f_index_put(&[Some(indices)], &values, true),

@@ -30,7 +30,7 @@ struct Callbacks {
     drop: unsafe extern "C" fn(*mut c_void),
 }
 
-/// From a tensor's first element to the end of its storage.
+/// A tensor's memory, from its first element to the end of its storage.
 #[repr(C)]
 pub struct Memory {
     pub address: *const c_void,
@@ -59,7 +59,7 @@ unsafe fn outcome(message: *const c_char) -> Result<(), String> {
     if message.is_null() {
         return Ok(());
     }
-    // SAFETY: the caller's.
+    // SAFETY: the caller guarantees it.
     Err(unsafe { CStr::from_ptr(message) }.to_string_lossy().into())
 }
 
@@ -79,7 +79,7 @@ pub fn set_gradient(parameter: &Tensor, gradient: &Tensor) -> Result<()> {
         .map_err(Error::Framework)
 }
 
-/// This thread's, on a GPU that exists.
+/// This thread's current stream on GPU `ordinal`, which must exist.
 pub fn current_stream(ordinal: usize) -> Result<CUstream> {
     let mut stream = null_mut();
     // SAFETY: libtorch checks the ordinal.
@@ -129,7 +129,7 @@ impl Tensors {
     /// # Safety
     /// The list and its tensors are live.
     unsafe fn shared(&self) -> impl Iterator<Item = Tensor> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller guarantees it.
         (0..self.count).map(|index| unsafe { Tensor::clone_from_ptr(*self.items.add(index)) })
     }
 }
@@ -146,7 +146,7 @@ unsafe extern "C" fn run_node(
     thread_local! {
         static MESSAGE: RefCell<CString> = RefCell::default();
     }
-    // SAFETY: the caller's. The shim deletes each gradient, as tch's own drop would.
+    // SAFETY: the caller guarantees it. The shim deletes each gradient, as tch's own drop would.
     let run = AssertUnwindSafe(|| unsafe {
         let node = &*state.cast::<Node>();
         let upstream = upstream.shared().map(|gradient| gradient.defined().then_some(gradient));
@@ -171,6 +171,6 @@ unsafe extern "C" fn run_node(
 /// `state` is a [`Node`] that nothing else uses, now or later.
 unsafe extern "C" fn drop_node(state: *mut c_void) {
     // A destructor has no one to report to, and the panic has printed its message.
-    // SAFETY: the caller's.
+    // SAFETY: the caller guarantees it.
     _ = catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(state.cast::<Node>()) })));
 }

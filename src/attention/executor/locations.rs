@@ -66,7 +66,7 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         self.buffers_like(own, slot, self.resources.dtype, round.stage.keys)
     }
 
-    /// The gradients of the chunk's first block. Other teams' contributions are added to them.
+    /// Where dK and dV of the chunk's home block go. Other teams' contributions are added to them.
     pub(super) fn home_gradients(&self, round: Round<'_>) -> [Raw; K] {
         let (schedule, results) = (self.resources.schedule, self.held_results(round).by_key);
         if !schedule.extents.sums_key_gradients() {

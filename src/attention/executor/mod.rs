@@ -20,7 +20,7 @@ use crate::plan::rank_schedule::{RankSchedule, Stage};
 use crate::tensor::select::Pick;
 use crate::{DType, Group, Result};
 
-/// The inputs or the results of a pass, by whose rows they have.
+/// The inputs or the results of a pass: those with a row for each query, and for each key.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tensors<const QUERY: usize, const KEY: usize> {
     pub by_query: [Raw; QUERY],
@@ -51,7 +51,7 @@ pub(super) struct Launch<const I: usize, const Q: usize, const K: usize> {
     pub spare_multiprocessors: usize,
 }
 
-/// Where one pass over one sub-batch keeps things.
+/// What one pass over one sub-batch works with: the group, the schedule and the device memory.
 #[derive(Clone, Copy)]
 pub(super) struct Resources<'a> {
     pub group: &'a Group,
@@ -98,6 +98,7 @@ impl<'a> Resources<'a> {
     }
 }
 
+/// One stage for one chunk of heads. `is_first` and `is_last` are its place among the stages.
 #[derive(Clone, Copy)]
 struct Round<'a> {
     index: usize,
@@ -126,7 +127,8 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Executor<'a, I, Q, K> {
         self.fetch(self.round(0))?;
         for index in 0..rounds {
             self.streams.meet()?;
-            // Transfers go first: a persistent kernel leaves no room to those that come after it.
+            // Transfers go first: once a persistent kernel has started, it leaves them no
+            // multiprocessor.
             let returns = index > 0 && self.give_back(self.round(index - 1))?;
             let fetches = index + 1 < rounds && self.fetch(self.round(index + 1))?;
             let spare = if returns || fetches { self.streams.multiprocessors() } else { 0 };

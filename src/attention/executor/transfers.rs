@@ -57,7 +57,7 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         Ok((round.is_last && schedule.extents.regroups && self.regroup_results(round)?) || returned)
     }
 
-    /// From this rank's tokens for all heads, to the team's tokens for this rank's heads.
+    /// Trades this rank's tokens of all heads for the team's tokens of this rank's heads.
     fn regroup_inputs(&self, round: Round<'_>) -> Result<bool> {
         let schedule = self.resources.schedule;
         let mut transfer = Transfer::new(self.resources.run_table);
@@ -71,7 +71,7 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         self.run_transfer(&transfer)
     }
 
-    /// The reverse. Where members share a KV head, its gradients are summed on the way.
+    /// Trades the results back. Where members share a KV head, its gradients are summed on the way.
     fn regroup_results(&self, round: Round<'_>) -> Result<bool> {
         let (schedule, kernels) = (self.resources.schedule, &self.resources.group.device().kernels);
         let real_keys = schedule.real[Side::Key as usize];

@@ -1,4 +1,5 @@
-//! The fate that all of a job's ranks share. Rank 0 relays it over the rendezvous's connections.
+//! Tells all of a job's ranks when one fails or leaves. Rank 0 relays the news over the connections
+//! that the rendezvous made.
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -21,7 +22,7 @@ const EXPLANATION_DELAY: Duration = Duration::from_secs(1);
 /// then wait for other ranks for ever.
 const ABORT_PATIENCE: Duration = Duration::from_secs(5);
 
-/// One rank's view. A communicator and all that are split from it have the same.
+/// What one rank knows of its job. A communicator shares it with all that are split from it.
 pub(super) struct Job {
     rank: usize,
     deadline: Duration,
@@ -38,19 +39,20 @@ struct State {
     failure: FirstFailure,
     failed_at: Option<Instant>,
     has_left: bool,
-    /// For each communicator that this rank holds, by the job's rank of each member.
+    /// For each communicator that this rank holds, a tally for each member, by its rank in the job.
     tallies: HashMap<NcclId, HashMap<usize, Tally>>,
     awaited_threads: usize,
 }
 
-/// Messages to and from one rank. One that has left is awaited only if its count is the smaller.
+/// How many messages this rank and one peer have exchanged, as each end counts them. If the peer
+/// left with the smaller count, this rank is waiting for a message that will never come.
 #[derive(Default)]
 struct Tally {
     counted_here: u64,
     counted_there_on_leaving: Option<u64>,
 }
 
-/// Keeps a rank in its job.
+/// Keeps a rank in its job. Dropping it says goodbye to the others.
 pub(super) struct Membership(pub Arc<Job>);
 
 impl Membership {
@@ -69,7 +71,7 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         let job = &self.0;
-        // The process may end next, and with it what NCCL has yet to send.
+        // The process may end right after this, and would lose what NCCL has yet to send.
         job.await_closing(|| job.state.lock().awaited_threads == 0);
         let state = job.state.lock();
         job.wires.values().for_each(|wire| _ = wire.send(&Notice::Goodbye));
@@ -95,7 +97,7 @@ impl Job {
     /// Fails the job, and returns its first failure, which need not be `cause`.
     pub fn report(&self, cause: Error) -> Error {
         let mut state = self.state.lock();
-        // NCCL sees a connection break, but not whose it was or why.
+        // NCCL sees a connection break, but not whose it was or why, so wait for a better reason.
         if matches!(cause, Error::Communication(_)) && !self.wires.is_empty() {
             self.failed.wait_while_for(
                 &mut state,
@@ -107,7 +109,8 @@ impl Job {
         state.failure.check().err().unwrap_or(cause)
     }
 
-    /// Comes before the communicator connects, and so before any member can leave it.
+    /// Starts a new communicator's tallies. Call it before connecting, when no member can have
+    /// left.
     pub fn join(&self, id: NcclId, members: &[usize]) {
         let tallies = members.iter().map(|&rank| (rank, Tally::default())).collect();
         self.state.lock().tallies.insert(id, tallies);
@@ -161,7 +164,7 @@ impl Job {
     }
 
     pub fn disconnect(&self) {
-        // Or this rank's own listeners would blame the other end.
+        // Without this, the rank's listeners would see their connections close and blame the peers.
         self.state.lock().has_left = true;
         self.wires.values().for_each(|wire| wire.close());
     }
@@ -200,7 +203,8 @@ impl Job {
         }
     }
 
-    /// Does nothing if this rank has dropped the communicator.
+    /// Updates a tally, and fails the job if its peer has left too early. Does nothing if this rank
+    /// has dropped the communicator.
     fn update_tally(
         &self,
         state: &mut State,

@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use crate::{Error, Result, limits};
 
-/// Each launcher's names for the rank, the number of ranks and the rank on this machine. Those that
-/// are started by others come first, as they inherit the others' variables.
+/// Each launcher's names for the rank, the number of ranks and the rank on this machine. A launcher
+/// that may run inside another comes first, since it inherits the outer one's variables.
 const LAUNCHERS: [[&str; 3]; 4] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
@@ -57,7 +57,8 @@ impl Launch {
 
     pub(super) fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         let is_complete = |names: &[&str; 3]| names.iter().all(|name| variable(name).is_some());
-        // Falling through from half of torchrun's variables would silently run another layout.
+        // `RANK` alone selects torchrun, so that a missing variable is an error. Moving on to the
+        // next launcher would silently give the process another rank.
         let is_used = |names: &[&str; 3]| match names[0] {
             "RANK" => variable("RANK").is_some(),
             _ => is_complete(names),

@@ -1,4 +1,4 @@
-//! libnccl, loaded at run time, and the driver calls that go with it.
+//! libnccl, loaded at run time, and the calls of the device that go with it.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use super::bindings::{self, *};
 use crate::device::runtime::{Marker, Place, Stream};
 use crate::{Device, Error, Result};
 
-/// Older ones keep a non-blocking group in a thread-local, and crash on it once a thread has two
-/// communicators.
+/// Older versions keep a non-blocking group in a thread-local, and crash on it once a thread has
+/// two communicators.
 const OLDEST_VERSION: c_int = 22700;
 /// Each channel to each peer is a connection of its own, and all are made at the start.
 const MOST_CONNECTIONS: usize = 4096;
@@ -20,7 +20,7 @@ macro_rules! function_table {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> $result,)*
         }
 
-        // Holds the table to nccl.h. Being unused, it links nothing.
+        // Checks the signatures against nccl.h. The constant is unused, so nothing is linked.
         const _: Functions = Functions { $($name: bindings::$name,)* };
 
         impl Functions {
@@ -65,7 +65,7 @@ pub(super) struct Library {
     pub functions: Functions,
     /// Makes the device's GPU this thread's, which is how NCCL learns of it.
     pub enter: fn(&Device) -> Result<()>,
-    /// Lets this thread call the driver while another captures a graph, which would else be spoilt.
+    /// Lets this thread call the driver without spoiling a graph that another thread is capturing.
     pub ignore_captures: fn(&Device) -> Result<()>,
     /// Marks the present end of a stream.
     pub probe: fn(&Device, Stream) -> Result<Probe>,
@@ -112,7 +112,7 @@ impl Library {
         (self.enter)(device).and_then(|()| (self.ignore_captures)(device))
     }
 
-    /// Work that is still in progress is no error.
+    /// Turns NCCL's result code into an error. Work that is still in progress counts as success.
     pub fn status(&self, call: &str, code: ncclResult_t) -> Result<()> {
         if code == ncclSuccess || code == ncclInProgress {
             return Ok(());
@@ -159,8 +159,9 @@ pub(super) fn config(blocks: usize, ranks: usize) -> ncclConfig_t {
         CTAPolicy: UNDEFINED,
         shrinkShare: UNDEFINED,
         nvlsCTAs: UNDEFINED,
-        // A block runs one channel, and a ring has one peer to send to. NCCL would give that one or
-        // two channels across machines, and then no more within one. Read from 2.28 on.
+        // A thread block runs one channel, and a ring sends to one peer. By default NCCL gives a
+        // peer only one or two channels once the job spans machines. NCCL reads this field from
+        // 2.28 on.
         nChannelsPerNetPeer: channels as c_int,
         nvlinkCentricSched: UNDEFINED,
     }

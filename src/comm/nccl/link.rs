@@ -29,7 +29,7 @@ pub(super) struct Link {
     /// The job's rank of each rank here.
     pub members: Vec<usize>,
     pub rank: usize,
-    /// An abort may overlap no other call.
+    /// The lock keeps an abort from overlapping any other call, as NCCL requires.
     handle: Mutex<Handle>,
     /// Exchanges that the GPU has not finished, oldest first.
     pending: Mutex<VecDeque<Pending>>,
@@ -44,7 +44,7 @@ unsafe impl Send for Handle {}
 
 struct Pending {
     is_done: Probe,
-    /// The job's ranks.
+    /// The other ends of its messages, by their ranks in the job.
     peers: Vec<usize>,
     /// When it was enqueued, or the one before it ended.
     since: Instant,
@@ -119,14 +119,16 @@ impl Link {
                     let code = (functions.ncclRecv)(to, bytes, ncclUint8, peer, handle.0, stream);
                     library.status("ncclRecv", code)
                 });
-                // Even after an error: an open group would swallow this thread's later calls.
+                // The group is closed even after an error: an open one would swallow this thread's
+                // later calls.
                 sent.and(received)
                     .and(library.status("ncclGroupEnd", (functions.ncclGroupEnd)()))?;
             }
-            // Only then is the transfer in the stream.
+            // The transfer is in the stream only once NCCL's thread has finished the call.
             self.settle("ncclGroupEnd", handle, &peers)
         });
-        // NCCL's thread could still enqueue it, after the caller has reused the memory.
+        // After a failure, wait for the abort. Until then NCCL's thread could still enqueue the
+        // transfer, into memory that the caller has reused.
         enqueued.inspect_err(|_| self.job.await_closing(|| self.is_closed.load(SeqCst)))?;
         let is_done = (self.library.probe)(first.device, first.stream)?;
         self.pending.lock().push_back(Pending { is_done, peers, since: Instant::now() });
@@ -161,7 +163,8 @@ impl Link {
         }
     }
 
-    /// Forgets the exchanges that have finished. For one thread only, which has entered the device.
+    /// Forgets the exchanges that have finished. Only one thread may call this, and the device must
+    /// be current on it.
     pub fn retire_finished(&self) -> Result<()> {
         // The driver is called, to query an event and to destroy it, outside the lock.
         let oldest = || self.pending.lock().front().map(|oldest| oldest.is_done.clone());
@@ -248,7 +251,8 @@ impl Link {
     }
 }
 
-/// An enqueue takes microseconds, and is worth a spin. A connection takes seconds.
+/// Pauses between two polls. It spins at first, since an enqueue takes microseconds, and then
+/// sleeps, since connecting takes seconds.
 pub(super) fn pause(waiting_since: Instant) {
     const SPIN: Duration = Duration::from_millis(1);
     if waiting_since.elapsed() < SPIN {

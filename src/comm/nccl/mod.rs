@@ -61,7 +61,8 @@ struct Member {
     link: Arc<Link>,
     _watchdog: Watchdog,
     membership: Arc<Membership>,
-    /// Messages match by order alone, and two threads at once have none.
+    /// Held during a call. Messages match by their order alone, and two threads would have no
+    /// order.
     in_use: Mutex<()>,
 }
 
@@ -144,7 +145,7 @@ impl Nccl {
             let groups = staging::all_gather(link, group)?;
             let ranks = Vec::from_iter((0..groups.len()).filter(|&rank| groups[rank] == group));
             let rank = ranks.partition_point(|&rank| rank < link.rank);
-            // Making an id starts a listener, so only those that are used are made.
+            // Making an id starts a listener, so only each group's first rank makes one.
             let own = if rank == 0 { NcclId::new()? } else { NcclId::BLANK };
             let id = NcclId(staging::all_gather(link, own.0)?[ranks[0]]);
             let members = ranks.iter().map(|&rank| link.members[rank]).collect();
@@ -250,7 +251,7 @@ impl NcclOptions {
         Self { multiprocessors, ..self }
     }
 
-    /// All that can fail without the other ranks.
+    /// Makes every check that needs no other rank, so that it fails before the rendezvous.
     fn check(&self, device: &Device) -> Result<()> {
         failure::check_deadline(self.deadline)?;
         // NCCL would round any other count up.

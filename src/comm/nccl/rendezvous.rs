@@ -38,7 +38,8 @@ pub(super) fn meet(launch: &Launch, deadline: Duration) -> Result<(NcclId, Wires
 
 fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
     let address = (host, port).to_socket_addrs()?.next().ok_or(ErrorKind::AddrNotAvailable)?;
-    // A machine's own name often resolves to loopback there alone, so only a literal one counts.
+    // A machine's own name often resolves to loopback on that machine alone. So rank 0 listens on
+    // all interfaces, unless the host is spelled as a loopback address.
     let is_private = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     let interface: IpAddr = match address {
         _ if is_private => address.ip(),
@@ -48,7 +49,7 @@ fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
     TcpListener::bind((interface, port))
 }
 
-/// Rank 0's side. Those who have joined learn the outcome, good or bad.
+/// Rank 0's side of the rendezvous. It tells the ranks that joined the outcome, good or bad.
 fn gather(
     launch: &Launch,
     listener: &TcpListener,
@@ -80,7 +81,7 @@ fn admit_all(
     while wires.len() + 1 < launch.ranks {
         match listener.accept() {
             Ok((stream, _)) => {
-                // On a thread of its own, a silent stranger holds up nobody.
+                // Each greeting gets a thread, so that a silent connection holds up no rank.
                 let (launch, arrived) = (launch.clone(), arrived.clone());
                 let greet = move || greet(&launch, stream).map(|arrival| arrived.send(arrival));
                 thread::Builder::new().spawn(greet).map_err(broken)?;
@@ -106,7 +107,7 @@ fn admit_all(
     Ok(())
 }
 
-/// `None` for anything but another rank of this job.
+/// Exchanges greetings, and returns `None` unless the other end is another rank of this job.
 fn greet(launch: &Launch, stream: TcpStream) -> Option<(usize, Wire)> {
     let wire = Wire::new(stream).ok()?;
     wire.send(&hello(launch)).ok()?;

@@ -40,7 +40,7 @@ pub(super) const FUNCTIONS: Functions = Functions {
     ncclBroadcast: broadcast,
 };
 
-/// The ranks that share an id, by its number.
+/// The ranks of each communicator, indexed by the number in its id.
 static CLIQUES: Mutex<Vec<Clique>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -98,7 +98,7 @@ pub(super) struct Comm {
     pub channels_per_peer: c_int,
     pub phase: Phase,
     last_kernel: Arc<Kernel>,
-    /// Sent to NCCL's own thread, which gets to them after a few polls.
+    /// Transfers that wait for NCCL's own thread, which enqueues them after `polls_left` polls.
     to_enqueue: Vec<Transfer>,
     polls_left: usize,
     faults: Arc<Faults>,

@@ -4,7 +4,8 @@
 //! kernel does. So one thread asks the driver which transfers have finished, and another, which
 //! never calls it while a transfer may run, keeps the deadline and aborts.
 //!
-//! Each link has its own: one abort can wait for the GPU, and so for another link's abort.
+//! Each link has its own pair of threads: one abort can wait for the GPU, and so for another link's
+//! abort.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -38,7 +39,8 @@ impl Watchdog {
     }
 }
 
-/// `body` gets a function that sleeps a little, and is false once the returned value is dropped.
+/// Starts a thread. `body` gets a function that sleeps briefly and returns whether to go on, which
+/// it should until the returned sender is dropped.
 fn spawn(
     link: &Arc<Link>,
     name: &str,

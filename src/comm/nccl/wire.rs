@@ -25,8 +25,8 @@ pub(super) enum Notice {
         rank: usize,
         reason: String,
     },
-    /// `rank` has dropped a communicator. Holds ranks, each with the number of messages that it
-    /// exchanged with `rank` there: all of them on the way to rank 0, and then the receiver alone.
+    /// `rank` has dropped a communicator. `messages` pairs each peer with the number of messages
+    /// that `rank` exchanged with it. Rank 0 is sent all pairs, and forwards to each peer its own.
     Left {
         rank: usize,
         id: NcclId,
@@ -62,7 +62,7 @@ impl Wire {
         (&self.0).write_all(&[header.as_flattened(), &body].concat())
     }
 
-    /// `patience` bounds each silence.
+    /// Waits for the next notice. Fails if no byte arrives for as long as `patience`.
     pub fn receive(&self, patience: Option<Duration>) -> io::Result<Notice> {
         let garbled = || io::Error::new(ErrorKind::InvalidData, "it does not speak this protocol");
         self.0.set_read_timeout(patience)?;
@@ -90,7 +90,7 @@ impl Wire {
         })
     }
 
-    /// Also ends a `receive` on another thread.
+    /// Closes the connection, which also ends a `receive` on another thread.
     pub fn close(&self) {
         _ = self.0.shutdown(Shutdown::Both);
     }

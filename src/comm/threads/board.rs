@@ -19,10 +19,11 @@ pub(super) struct Board {
     witness: Option<(usize, Error)>,
 }
 
+/// One rank's presence in one group.
 #[derive(Default)]
 pub(super) struct Endpoint {
     pub world_rank: usize,
-    /// One for each endpoint, so that a message wakes only its receiver.
+    /// Each endpoint has its own, so that a message wakes only its receiver.
     pub wakeup: Arc<Condvar>,
     /// The sends of the exchange in progress, if there is one, in the order of their receivers.
     pub offers: Option<Vec<Offer>>,
@@ -31,6 +32,7 @@ pub(super) struct Endpoint {
     pub has_left: bool,
 }
 
+/// A message whose sender waits for the receiver to copy it.
 pub(super) struct Offer {
     pub to: usize,
     pub tag: u64,
@@ -69,7 +71,7 @@ impl Board {
         }
     }
 
-    /// Wakes `sleeper` if it sleeps on `waker`. Nothing that `waker` did matters to it otherwise.
+    /// Wakes `sleeper` if it is waiting for `waker`, and leaves it asleep if it waits for another.
     pub fn wake(&mut self, sleeper: usize, waker: usize) {
         if self.endpoints[sleeper].awaits.take_if(|awaited| *awaited == waker).is_some() {
             self.endpoints[sleeper].wakeup.notify_all();

@@ -22,7 +22,7 @@ use crate::{Device, Error, Result, Tensor, limits};
 pub struct Threads {
     member: Arc<Member>,
     rank: usize,
-    /// Where each rank of the group sits in the room.
+    /// The endpoint of each rank of the group.
     endpoints: Arc<[usize]>,
 }
 
@@ -56,7 +56,7 @@ impl Threads {
         Ok(Self { member, rank, endpoints: endpoints.collect() })
     }
 
-    /// Each rank's pair, by way of rank 0.
+    /// Gives every rank each rank's pair of numbers. Rank 0 collects them and sends out the table.
     fn all_gather(&self, mine: [usize; 2]) -> Result<Vec<[usize; 2]>> {
         const TAG: u64 = u64::from_be_bytes(*b"split...");
         let to_tensor = |pairs: &[[usize; 2]]| {
@@ -130,7 +130,8 @@ impl Threads {
             Ok(Vec::from_iter(threads.into_iter().map(|thread| thread.join()?)))
         })?;
 
-        // With the first to fail at the front, its error or panic is met before any echo of it.
+        // The rank that failed first moves to the front, so that its error or panic is the one
+        // reported, and not another rank's report of it.
         let witness = room.witness().unwrap_or(0);
         outcomes.rotate_left(witness);
         let results: Result<Vec<_>, _> = outcomes.into_iter().collect();

@@ -27,7 +27,7 @@ pub(super) struct Room {
 pub(super) struct Member {
     pub room: Arc<Room>,
     pub endpoint: usize,
-    /// In the first, unsplit communicator. Errors name this rank.
+    /// The rank in the first, unsplit communicator, which is the one that errors name.
     pub world_rank: usize,
     wakeup: Arc<Condvar>,
 }
@@ -131,7 +131,7 @@ impl Member {
         // SAFETY: sizes and kinds of device agree. The source is complete after `written`, and its
         // owner's stream goes no further until the copy that `borrow` reports has run.
         unsafe { runtime.copy(stream, incoming.address, source, incoming.bytes)? };
-        // Without an event to hand back, only a finished copy is safe for the sender.
+        // If no event can be recorded, the copy must finish before the sender gets its memory back.
         let copied =
             Marker::record(runtime, stream).inspect_err(|_| _ = runtime.synchronize(stream));
         borrow.copied = Some(copied?);
@@ -153,7 +153,7 @@ impl Member {
                 return Ok((board, found));
             }
             let time_left = deadline.saturating_sub(started.elapsed());
-            // Whoever `peer` in turn sleeps on is the one to blame.
+            // `peer` may itself be waiting. The rank at the end of that chain is the one to blame.
             let chain =
                 std::iter::successors(Some(peer), |&endpoint| board.endpoints[endpoint].awaits);
             let last = chain.last().unwrap_or(peer);
@@ -215,7 +215,7 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {
         let Member { endpoint, room, wakeup, .. } = self.member;
         let mut board = room.board.lock();
-        // No deadline is needed: the holder of a borrow waits for nobody.
+        // No deadline is needed: a receiver that has borrowed an offer waits for nobody.
         let is_borrowed = |offer: &&Offer| matches!(offer.state, OfferState::Borrowed);
         while let Some(holder) =
             board.offers(*endpoint).iter().find(is_borrowed).map(|offer| offer.to)

@@ -16,7 +16,7 @@ use crate::DType;
 use crate::device::kernels::{Backward, Problem, RowCopy};
 use crate::device::raw::Raw;
 
-/// The carried dQ, then the sums of dK and of dV.
+/// The scratch holds the carried dQ, and then the sums of dK and of dV.
 pub(super) fn scratch_bytes(tiling: &Tiling) -> usize {
     let Problem { kv_heads, qk_dim, v_dim, ref blocks, .. } = tiling.problem;
     let keys = blocks.iter().map(|block| block.keys).fold(0, usize::max);
@@ -39,14 +39,14 @@ pub(super) unsafe fn run(tiling: &Tiling, launch: &Backward) {
     // SAFETY: each is an output of the launch, or lies in its scratch.
     sums.iter().for_each(|&sums| unsafe { rowwise::fill(sums.into(), sums.rows, 0.0) });
 
-    let cells = tiling.tile_count(operands.block);
-    let sequencers = Vec::from_iter((0..cells * d_k.heads).map(|_| Sequencer::default()));
+    let tiles = tiling.tile_count(operands.block);
+    let sequencers = Vec::from_iter((0..tiles * d_k.heads).map(|_| Sequencer::default()));
     let mut issued = vec![0; sequencers.len()];
     let tasks = tiling.tasks(operands).map(|task| {
         let numbers = task.tiles().map(|tile| {
-            let cell = task.kv_head * cells + tile;
-            issued[cell] += 1;
-            (&sequencers[cell], issued[cell] - 1)
+            let sums = task.kv_head * tiles + tile;
+            issued[sums] += 1;
+            (&sequencers[sums], issued[sums] - 1)
         });
         (task, Vec::from_iter(numbers))
     });
@@ -54,7 +54,7 @@ pub(super) unsafe fn run(tiling: &Tiling, launch: &Backward) {
     share(
         tasks,
         || Worker::new(tiling, launch, &*math, sums),
-        // SAFETY: the launch is valid, each task runs once, and a cell's keys have one queue.
+        // SAFETY: the launch is valid, each task runs once, and a tile's sums have one sequencer.
         |worker, (task, numbers)| unsafe { worker.differentiate(task, &numbers) },
     );
 
@@ -80,7 +80,7 @@ struct Worker<'a> {
     launch: &'a Backward,
     math: &'a dyn RowMath,
     carried: Option<Raw>,
-    /// Of dK and dV, shared by all threads.
+    /// The sums of dK and dV, which all threads share.
     sums: [Raw; 2],
     scores: Scores<'a>,
     v_transposed: Matrix,
@@ -89,7 +89,7 @@ struct Worker<'a> {
     d_q: Matrix,
     d_k: Matrix,
     d_v: Matrix,
-    /// Of each row.
+    /// The statistics of each of the panel's rows.
     statistics: Vec<Statistics>,
     /// Room for one head of any tensor.
     spare: Vec<f32>,
@@ -123,8 +123,8 @@ impl<'a> Worker<'a> {
     }
 
     /// # Safety
-    /// The launch is valid, `task` is one of its tasks, and no other thread runs it. There is a
-    /// number for each tile, in a queue that all who add to the tile's sums use.
+    /// The launch is valid, `task` is one of its tasks, and no other thread runs it. `numbers` has
+    /// the task's place for each tile, in the sequencer that all who add to that tile's sums use.
     unsafe fn differentiate(&mut self, task: Task<'_>, numbers: &[(&Sequencer, usize)]) {
         let (tiling, route) = (self.tiling, self.tiling.route(task));
         // SAFETY: the caller's promise is that of each step.
@@ -200,9 +200,10 @@ impl<'a> Worker<'a> {
             if let Some(factors) = row.dropout_factors {
                 self.math.multiply(gradients, factors);
             }
-            // It would be 1, but for the rounding of LSE.
+            // The probabilities would sum to 1, but for the rounding of LSE.
             let total = self.math.exponentiate(row.scores, *lse) + *sink;
-            // A delta from these very terms cancels exactly where one key has all the weight.
+            // If this patch has all the row's keys, delta comes from these very terms. Then dS
+            // cancels exactly where one key has all the weight.
             if is_own_result && self.tiling.sees_only(patch, task.locate(index).0) {
                 let seen = columns.start - lines.start..columns.end - lines.start;
                 *delta = self.math.dot(&row.scores[seen.clone()], &gradients[seen])
@@ -230,7 +231,7 @@ impl<'a> Worker<'a> {
         for (sums, share) in self.sums.iter().zip([&self.d_k, &self.d_v]) {
             for (row, key) in tile.clone().enumerate() {
                 let spare = &mut self.spare[..sums.dim];
-                // SAFETY: it is this task's turn at the tile.
+                // SAFETY: the sequencer lets only this task at the tile's sums now.
                 unsafe { add(sums, key, task.kv_head, share.row(row), spare) };
             }
         }

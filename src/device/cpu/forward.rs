@@ -29,7 +29,8 @@ pub(super) unsafe fn run(tiling: &Tiling, launch: &Forward) {
 struct Softmax {
     max: f32,
     sum: f32,
-    /// Of this launch's scores. Unlike `max`, it leaves out the sink and earlier blocks.
+    /// The largest of this launch's scores. Unlike `max`, it leaves out the sink and earlier
+    /// blocks.
     largest: f32,
 }
 
@@ -39,7 +40,7 @@ struct Worker<'a> {
     math: &'a dyn RowMath,
     carried: Option<Raw>,
     scores: Scores<'a>,
-    /// Not yet divided by the softmax's sum.
+    /// The panel's out, not yet divided by the softmax's sum.
     out: Matrix,
     softmax: Vec<Softmax>,
 }
@@ -150,6 +151,6 @@ impl<'a> Worker<'a> {
 /// Adding 0 sequencers -0 into +0, or the order of threads could decide the sign.
 fn raise(bits: &AtomicU32, to: f32) {
     let raised = |bits| (to > f32::from_bits(bits)).then_some((to + 0.0).to_bits());
-    // An error only says that it was high enough.
+    // An error only means that the value was already high enough.
     let _ = bits.fetch_update(Relaxed, Relaxed, raised);
 }

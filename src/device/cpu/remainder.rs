@@ -11,8 +11,8 @@ use super::memory::pointer;
 use crate::DType;
 use crate::device::raw::Raw;
 
-/// The lowest bit of an f32 that the byte keeps. Its highest is out's last, which tells the way that
-/// out was rounded.
+/// The lowest bit of an f32 that the byte keeps. The byte's highest bit is the lowest of the 16-bit
+/// out, which shows whether out was rounded up or down.
 fn shift(dtype: DType) -> Option<u32> {
     match dtype {
         DType::Bf16 => Some(9),

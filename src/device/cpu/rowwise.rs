@@ -146,7 +146,7 @@ pub(super) unsafe fn column_maxima(table: Raw, maxima: u64) {
         unsafe { load(&table, index, 0, &mut row) };
         largest.iter_mut().zip(&row).for_each(|(largest, value)| *largest = largest.max(*value));
     }
-    // SAFETY: and for one row of maxima.
+    // SAFETY: the caller vouches for one row of maxima.
     unsafe { store(&Raw { address: maxima, rows: 1, ..table }, 0, 0, &largest) };
 }
 

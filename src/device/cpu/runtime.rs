@@ -39,7 +39,7 @@ impl Runtime for Cpu {
             // SAFETY: this is the fresh allocation.
             unsafe { base.write_bytes(0xFF, layout.size()) };
         }
-        // The last byte of the padding says how many come before it.
+        // The last byte of the padding holds the number of bytes before it, for `free`.
         let skipped = ALIGNMENT - 1 - base.addr() % ALIGNMENT;
         // SAFETY: `skipped` is below the alignment, so this is within the padding.
         unsafe { base.add(skipped).write(skipped as u8) };

@@ -18,10 +18,10 @@ pub(super) struct Scores<'a> {
     pub k: Matrix,
     pub v: Matrix,
     k_transposed: Matrix,
-    /// For each head of the group, with ALiBi.
+    /// ALiBi's slope for each head of the group. Empty without ALiBi.
     slopes: Vec<f32>,
     tile: Range<usize>,
-    /// For each key of the tile, with dropout.
+    /// Dropout's code for each key of the tile. Empty without dropout.
     key_codes: Vec<u32>,
     values: Matrix,
     cap_derivatives: Vec<f32>,

@@ -29,7 +29,7 @@ const TILE_KEYS: usize = 256;
 
 pub(super) struct Tiling {
     pub problem: Problem,
-    /// For each block.
+    /// One for each block of keys.
     cuts: Vec<Cut>,
     /// The queries that see keys of any block but the first.
     revisited: Rows,
@@ -44,18 +44,19 @@ struct Cut {
     panels: Vec<Panel>,
 }
 
-/// Whole documents, or pieces of long ones, with no padding between them.
+/// Whole documents, or parts of long ones, with no padding between them.
 #[derive(Default)]
 struct Panel {
     queries: Range<usize>,
-    /// The first query of each document or piece, ascending.
+    /// The first query of each document or part of one, ascending.
     starts: Vec<u32>,
-    /// Those of the block's spans that cross the panel.
+    /// The indices of the block's spans that cross the panel.
     spans: Vec<u32>,
-    /// The tiles that it sees.
+    /// The tiles of keys that the panel sees.
     tiles: Rows,
 }
 
+/// One panel for one KV head: what a thread takes at a time.
 #[derive(Clone, Copy)]
 pub(super) struct Task<'a> {
     panel: &'a Panel,
@@ -68,7 +69,7 @@ pub(super) struct Task<'a> {
 pub(super) struct Sight {
     pub query: usize,
     pub keys: Range<usize>,
-    /// The tiles that they are in.
+    /// The tiles that hold those keys.
     tiles: Range<u32>,
 }
 
@@ -86,7 +87,7 @@ pub(super) struct Patch<'a> {
     pub columns: Range<usize>,
     /// The columns, widened to whole cache lines.
     pub lines: Range<usize>,
-    /// Those of the patch's queries, sorted.
+    /// The sights of the patch's queries, sorted.
     pub sights: &'a [Sight],
 }
 
@@ -157,8 +158,9 @@ impl Tiling {
         Route { sights, patches }
     }
 
-    /// How many of `sights` share their patches with the first. That also ends where their queries'
-    /// keys do, as under a chunked mask.
+    /// How many of `sights` form a strip: consecutive queries that share their patches. A strip
+    /// ends with its document, at `patch_queries`, or where the next query's keys lie wholly after
+    /// the last one's, as under a chunked mask.
     fn strip_length(&self, panel: &Panel, sights: &[Sight]) -> usize {
         let first = sights[0].query;
         let next_start =

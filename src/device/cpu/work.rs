@@ -22,7 +22,7 @@ pub(super) fn share<Task, Worker>(
     });
 }
 
-/// Lets threads use one resource in the order of numbers numbered from 0.
+/// Lets threads use one resource one at a time, in the order of their numbers from 0.
 #[derive(Default)]
 pub(super) struct Sequencer {
     served: Mutex<usize>,

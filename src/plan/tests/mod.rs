@@ -227,7 +227,7 @@ fn a_striped_prompt_has_one_span_for_all_its_adjacent_completions() {
                 block.visibility.by_key.iter().filter(|span| prompt.contains(&span.rows.start));
             let by_query =
                 block.visibility.by_query.iter().filter(|span| prompt.contains(&span.start.column));
-            // The other is the prompt's own.
+            // The second span is the prompt's attention to itself.
             assert!(by_key.count() <= 2 && by_query.count() <= 2);
         }
     }

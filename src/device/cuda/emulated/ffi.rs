@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int, c_void};
 
 use crate::device::cuda::driver::{Family, Kernel, TensorMapBytes, TensorMapSpec};
 
-/// One block for each is resident at a time.
+/// The emulated GPU runs this many blocks at a time.
 pub(super) const MULTIPROCESSORS: usize = 4;
 
 const MAX_PARAMETER_BYTES: usize = 4096;

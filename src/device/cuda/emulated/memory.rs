@@ -14,7 +14,7 @@ const LARGEST_ALLOCATION: usize = 4 << 30;
 /// Reads as NaN in every floating-point type.
 const POISON: u8 = 0xFF;
 
-/// The allocations whose streams have reached their birth and not their release, by address.
+/// The allocations that their streams have made and not yet freed, by address.
 static LIVE: Mutex<BTreeMap<u64, Arc<Allocation>>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Allocation {
@@ -58,7 +58,7 @@ pub(super) fn release(address: u64, bytes: usize) -> Result<(), String> {
     }
 }
 
-/// In order of address.
+/// The live allocations of `device`, in order of address.
 pub(super) fn live_on(device: usize) -> Vec<Arc<Allocation>> {
     LIVE.lock().values().filter(|allocation| allocation.device == device).cloned().collect()
 }

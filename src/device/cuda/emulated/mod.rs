@@ -20,7 +20,7 @@ use super::driver::{Driver, Family, Kernel, Properties, TensorMapBytes, TensorMa
 use crate::device::runtime::{Event, Place, Runtime, Stream};
 use crate::{Error, Result};
 
-/// Of all devices, because one may wait for another's.
+/// The events of all devices, because one device may wait for another's.
 static EVENTS: Mutex<BTreeMap<usize, Point>> = Mutex::new(BTreeMap::new());
 
 pub(crate) fn open(family: Family) -> Result<Arc<dyn Driver>> {
@@ -67,7 +67,7 @@ impl Emulated {
     fn new(family: Family, seed: u64) -> Self {
         let (id, fault) = (new_handle(), Fault::default());
         let streams = Mutex::new([(id, Queue::new(&fault))].into());
-        // The least of the GPUs that each family serves.
+        // The least shared memory among the GPUs that the family serves.
         let shared_memory = if family == Family::Sm80 { 99 << 10 } else { 227 << 10 };
         Self {
             id,

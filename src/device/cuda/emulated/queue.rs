@@ -1,7 +1,8 @@
 //! Streams that run work only when something needs its result.
 //!
 //! A consumer that forgot to wait therefore runs before its producer. To expose the opposite
-//! mistake too, some waits are eager: their source runs ahead of all that it did not wait for.
+//! mistake too, some waits are eager: the awaited stream runs first, ahead of all work that it did
+//! not itself wait for.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -40,7 +41,7 @@ pub(super) struct Point {
 
 pub(super) struct Queue {
     fault: Fault,
-    /// Locked while a command runs, and never while another queue's is taken.
+    /// Locked while a command runs. No thread holds the backlogs of two queues at once.
     backlog: Mutex<VecDeque<Command>>,
     finished: AtomicUsize,
 }

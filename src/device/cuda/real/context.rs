@@ -27,7 +27,7 @@ pub(super) struct Context {
 static CONTEXTS: Mutex<Vec<&'static Context>> = Mutex::new(Vec::new());
 
 impl Context {
-    /// `cuda` must be current.
+    /// Finds or makes the shared state of `cuda`, which must be current.
     pub fn of(cuda: &Arc<CudaContext>) -> Result<&'static Self> {
         let mut contexts = CONTEXTS.lock();
         if let Some(known) = contexts.iter().find(|context| context.cuda == *cuda) {
@@ -46,7 +46,7 @@ impl Context {
         Ok(context)
     }
 
-    /// One in which a device has been opened on GPU `ordinal`.
+    /// A context in which a device has been opened on GPU `ordinal`.
     pub fn on(ordinal: usize) -> Option<&'static Self> {
         CONTEXTS.lock().iter().copied().find(|context| context.cuda.ordinal() == ordinal)
     }

@@ -50,7 +50,8 @@ pub(crate) fn place_of(stream: &CudaStream) -> Place {
 }
 
 /// The per-thread default stream is another queue on each thread, so a handle that crossed threads
-/// would lose its order. The legacy default stream stands in: it synchronises with all of them.
+/// would lose its order. The legacy default stream is used instead, since it synchronises with all
+/// of them.
 fn handle_of(stream: &CudaStream) -> Stream {
     const LEGACY: usize = 1;
     const PER_THREAD: usize = 2;
@@ -105,7 +106,7 @@ fn bind(context: &CudaContext) -> Result<()> {
 /// # Safety
 /// The stream is live, and its context is current.
 unsafe fn is_capturing(stream: sys::CUstream) -> Result<bool> {
-    // SAFETY: the caller's.
+    // SAFETY: the caller guarantees it.
     let status = unsafe { result::stream::is_capturing(stream) };
     let status = status.map_err(failed("cuStreamIsCapturing"))?;
     Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)

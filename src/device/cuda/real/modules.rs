@@ -22,7 +22,7 @@ pub(super) struct Build {
 }
 
 struct Module {
-    /// Without one it serves both.
+    /// `None` if both families use the module.
     family: Option<Family>,
     kernels: &'static [&'static str],
     fatbin: &'static Aligned<[u8]>,
@@ -88,9 +88,9 @@ pub(super) struct KernelCache(Mutex<Loaded>);
 
 #[derive(Default)]
 struct Loaded {
-    /// By index into [`Build::modules`].
+    /// The loaded modules, by index into [`Build::modules`].
     modules: HashMap<usize, usize>,
-    /// With the most shared memory that each has been allowed.
+    /// The loaded kernels, each with the most shared memory that it has been allowed.
     kernels: HashMap<(usize, &'static str), Kernel>,
 }
 

@@ -40,15 +40,15 @@ fn obstacle(pair @ [first, second]: Pair) -> Result<Option<&'static str>> {
     if !(can_access(first, second)? && can_access(second, first)?) {
         return Ok(Some("they cannot access each other"));
     }
-    // Driver 590 is reported to copy nothing into a pool once a peer may access it. Pools made for
-    // the purpose show that before any in use is spoilt.
+    // Driver 590 is reported to copy nothing into a pool once a peer may access it. A trial with
+    // two new pools detects that, before any pool in use is spoilt.
     first.bind()?;
     let pools = [Pool::new(&first.cuda)?, Pool::new(&second.cuda)?];
     let works = share(pair, pools.each_ref().map(Pool::handle))?;
     Ok((!works).then_some("with peer access, the driver loses them"))
 }
 
-/// Covers this crate's tensors, cudarc's slices, and memory that is from no pool.
+/// Enables peer access to this crate's tensors, cudarc's slices, and memory that is from no pool.
 fn enable(pair @ [first, second]: Pair) -> Result<()> {
     for [own, peer] in [pair, [second, first]] {
         own.bind()?;

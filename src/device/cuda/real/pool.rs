@@ -30,7 +30,7 @@ impl Pool {
         let handle = unsafe { result::mem_pool::create(&properties) };
         let handle = handle.map_err(failed("cuMemPoolCreate"))? as usize;
         let pool = Self { handle, devices: Mutex::new(0) };
-        // Or the driver may hold one stream back until another has reached a free.
+        // Otherwise the driver may make one stream wait for another's free, to reuse the memory.
         // SAFETY: this attribute is an `int`.
         unsafe { pool.set(Attribute::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0i32)? };
         Ok(pool)
@@ -50,7 +50,8 @@ impl Pool {
         Ok(())
     }
 
-    /// After the last, memory goes back to the system: now, or at a synchronisation after its free.
+    /// Once the last device has closed, memory goes back to the system: now, or at a
+    /// synchronisation after its free.
     pub fn remove_device(&self) -> Result<()> {
         let mut devices = self.devices.lock();
         *devices -= 1;
@@ -71,7 +72,7 @@ impl Pool {
     /// # Safety
     /// `T` is the attribute's type.
     unsafe fn set<T>(&self, attribute: Attribute, mut value: T) -> Result<()> {
-        // SAFETY: the caller's, and this owns the pool.
+        // SAFETY: the caller vouches for the type, and this owns the pool.
         unsafe {
             result::mem_pool::set_attribute(self.handle(), attribute, (&raw mut value).cast())
         }

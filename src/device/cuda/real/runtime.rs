@@ -52,7 +52,8 @@ impl Runtime for Gpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        // Past this the driver may report an invalid value instead.
+        // For more than the GPU has, the driver may report an invalid value and not a lack of
+        // memory.
         if bytes > self.context.total_memory {
             return Err(Error::OutOfMemory { bytes });
         }
@@ -109,7 +110,8 @@ impl Runtime for Gpu {
             return Ok(());
         }
         let (own, stream) = (&self.context.cuda, stream.0 as _);
-        // The plain copy cannot reach another GPU's pool. A graph's own memory has no GPU yet.
+        // The plain copy cannot reach another GPU's pool. If the source's GPU is unknown, as for
+        // memory that a graph has yet to allocate, it counts as this one.
         let peer = self.call("cuPointerGetAttribute", || ordinal_of(from)).ok();
         let peer = peer.filter(|&ordinal| ordinal != own.ordinal()).and_then(Context::on);
         peer.map_or(Ok(()), |peer| peers::connect([self.context, peer]))?;

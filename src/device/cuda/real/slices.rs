@@ -8,7 +8,8 @@ use cudarc::driver::{CudaStream, DevicePtr};
 
 use super::{bind, is_capturing};
 
-/// The address, if cudarc's events must be kept out of a capture of the slice's stream.
+/// Returns the slice's address without touching its events, if its stream is being captured and
+/// cudarc tracks events. Otherwise returns `None`.
 ///
 /// A driver that fails here fails the call that uses the slice too, which reports it.
 pub(crate) fn address_in_capture<T>(slice: &impl DevicePtr<T>) -> Option<u64> {
