@@ -24,6 +24,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `candle`, `candle-cuda` | Differentiable ops for candle tensors |
+//! | `cudarc-13` (default) | cudarc's CUDA 13.0 bindings, whichever toolkit is installed |
 //! | `emulator` | `Device::emulated`, which runs the CUDA kernels on the host |
 #![warn(missing_debug_implementations)]
 

@@ -146,7 +146,8 @@ pub(super) unsafe fn backward(
             };
             let add =
                 RowCopy { from: share.into(), to: d_sinks.into(), rows: share.rows, add: true };
-            // SAFETY: as above; the executor has written delta, and has ended in this stream's order.
+            // SAFETY: as above; the executor has written delta, and has ended in this stream's
+            // order.
             unsafe {
                 device_kernels.sink_gradient(stream, sinks.address, lse, delta, share.address)?;
                 if wrote_d_sinks {

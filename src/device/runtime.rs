@@ -29,8 +29,8 @@ pub(crate) enum Place {
 /// Allocations start on a multiple of this.
 pub(crate) const ALIGNMENT: usize = crate::plan::buffers::ALIGNMENT;
 
-/// May be called from any thread. Only [`read`](Self::read) and
-/// [`synchronize`](Self::synchronize) wait for the device.
+/// May be called from any thread. Only [`read`](Self::read) and [`synchronize`](Self::synchronize)
+/// wait for the device, and [`write`](Self::write) if many megabytes are still on their way.
 pub(crate) trait Runtime: Send + Sync {
     /// The device's name, such as "NVIDIA H100 80GB HBM3".
     fn name(&self) -> String;

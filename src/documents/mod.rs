@@ -1,5 +1,7 @@
 //! How a packed sequence divides into documents.
 
+#![forbid(unsafe_code)]
+
 mod lineage;
 mod masks;
 mod packing;
@@ -15,7 +17,8 @@ use crate::mask::Ranges;
 use crate::rows::Rows;
 use crate::{Error, Result};
 
-/// The documents of one packed sequence. A token attends within its own document only.
+/// The documents of one packed sequence. A token attends only within its own document and any
+/// [ancestors](Self::with_parents) of it.
 ///
 /// Lists of integers may be of any primitive type, and live on the host. Clones are cheap.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

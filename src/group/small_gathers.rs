@@ -39,8 +39,8 @@ impl Group {
         Ok(all.chunks(width).flat_map(|theirs| &theirs[1..]).copied().collect())
     }
 
-    /// Fills row `i` of a new f32 `table` with row 0 of the rank `i` places ahead. In that order each
-    /// message is one run of rows (Bruck's gather).
+    /// Fills row `i` of a new f32 `table` with row 0 of the rank `i` places ahead. In that order
+    /// each message is one run of rows (Bruck's gather).
     pub(super) fn gather_rows(&self, table: &Tensor, tag: u64) -> Result<()> {
         let (me, ranks) = (self.rank(), self.size());
         for known in successors(Some(1), |known| Some(known * FAN)).take_while(|&n| n < ranks) {

@@ -65,7 +65,8 @@ impl Group {
     /// Replaces each of a few f32 values with its maximum over all ranks.
     ///
     /// # Safety
-    /// `values` is dense. In the order of the caller's stream it is valid, and nothing else uses it.
+    /// `values` is dense. In the order of the caller's stream it is valid, and nothing else uses
+    /// it.
     pub(crate) unsafe fn max(&self, values: Raw) -> Result<()> {
         if self.size() == 1 {
             return Ok(());

@@ -170,7 +170,7 @@ impl Group {
         let bytes = transfer.staging_bytes(self.rank());
         let workspace = self.workspace(bytes)?;
         let streams = Streams::open(self, &workspace, true, tag)?;
-        // SAFETY: the stream starts behind the caller's stream, which waits for it in the end.
+        // SAFETY: the transfer stream starts behind the caller's, which waits for it in the end.
         unsafe { streams.run(transfer, Arena { address: workspace.address, bytes })? };
         streams.close()
     }

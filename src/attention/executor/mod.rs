@@ -108,7 +108,7 @@ struct Round<'a> {
     is_last: bool,
 }
 
-/// One pass over one sub-batch. `inputs` and `results` are the caller's, cut to the sub-batch's rows.
+/// Runs one pass over one sub-batch. `inputs` and `results` are the caller's, cut to its rows.
 pub(super) struct Executor<'a, const I: usize, const Q: usize, const K: usize> {
     pub resources: Resources<'a>,
     pub streams: Streams<'a>,

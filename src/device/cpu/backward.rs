@@ -44,9 +44,9 @@ pub(super) unsafe fn run(tiling: &Tiling, launch: &Backward) {
     let mut issued = vec![0; sequencers.len()];
     let tasks = tiling.tasks(operands).map(|task| {
         let numbers = task.tiles().map(|tile| {
-            let sums = task.kv_head * tiles + tile;
-            issued[sums] += 1;
-            (&sequencers[sums], issued[sums] - 1)
+            let index = task.kv_head * tiles + tile;
+            issued[index] += 1;
+            (&sequencers[index], issued[index] - 1)
         });
         (task, Vec::from_iter(numbers))
     });

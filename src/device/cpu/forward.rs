@@ -148,7 +148,8 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// Adding 0 sequencers -0 into +0, or the order of threads could decide the sign.
+/// An atomic maximum of f32 bits. Adding 0 turns -0 into +0, so that the order of threads cannot
+/// decide the sign.
 fn raise(bits: &AtomicU32, to: f32) {
     let raised = |bits| (to > f32::from_bits(bits)).then_some((to + 0.0).to_bits());
     // An error only means that the value was already high enough.

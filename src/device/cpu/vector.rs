@@ -21,7 +21,7 @@ pub(super) trait RowMath: Send + Sync {
     /// Replaces each score `s` with `exp(s - max)`, and returns their sum.
     fn exponentiate(&self, scores: &mut [f32], max: f32) -> f32;
 
-    /// Sequencer the gradients of the probabilities into those of the scores.
+    /// Turns the gradients of the probabilities into those of the scores.
     fn differentiate(&self, probabilities: &[f32], gradients: &mut [f32], delta: f32);
 
     /// Replaces each score `s` with `cap × tanh(s / cap)`, and notes the derivative of that.

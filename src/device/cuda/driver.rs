@@ -30,6 +30,16 @@ pub(crate) struct Kernel {
     pub shared_memory: usize,
 }
 
+/// One run of a kernel, on a one-dimensional grid.
+#[derive(Clone, Copy)]
+pub(crate) struct Launch<'a> {
+    pub kernel: Kernel,
+    pub blocks: usize,
+    pub threads: usize,
+    /// The kernel's only parameter, which the driver copies at once.
+    pub parameter: &'a [u8],
+}
+
 /// A 16-bit tensor of five axes, innermost first, and the box that one TMA copy moves.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TensorMapSpec {
@@ -57,18 +67,9 @@ pub(crate) trait Driver: Runtime {
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMapBytes>;
 
-    /// Launches a one-dimensional grid. `parameter`, the kernel's only one, is copied at once.
-    ///
     /// # Safety
-    /// `parameter` is the struct that the kernel takes, and meets the kernel's requirements.
-    unsafe fn launch(
-        &self,
-        stream: Stream,
-        kernel: Kernel,
-        blocks: usize,
-        threads: usize,
-        parameter: &[u8],
-    ) -> Result<()>;
+    /// The parameter is the struct that the kernel takes, and meets the kernel's requirements.
+    unsafe fn launch(&self, stream: Stream, launch: Launch<'_>) -> Result<()>;
 
     /// # Safety
     /// The range is valid, and used by nothing else, when `stream` reaches this fill.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, bytes_of};
 
-use super::driver::{Driver, Family, Kernel, Properties};
+use super::driver::{Driver, Family, Kernel, Launch, Properties};
 use super::family::{Call, Role, Row};
 use super::params::{SINK_GRADIENT_THREADS, SMALL_KERNEL_THREADS};
 use super::sm90;
@@ -106,9 +106,10 @@ impl Gpu {
     /// # Safety
     /// `call.params` describes valid tensors, scratch and a work list made for `call.row`.
     pub unsafe fn launch(&self, call: &Call) -> Result<()> {
+        let (kernel, blocks, threads) = (call.kernel, call.blocks, call.row.threads());
         // SAFETY: this is the struct that the row's kernels take, and the caller vouches for it.
         let launch = |parameter| unsafe {
-            self.driver.launch(call.stream, call.kernel, call.blocks, call.row.threads(), parameter)
+            self.driver.launch(call.stream, Launch { kernel, blocks, threads, parameter })
         };
         match self.family.source_of(call.row) {
             Family::Sm80 => launch(bytes_of(call.params)),
@@ -129,7 +130,8 @@ impl Gpu {
             return Ok(());
         }
         let (found, (_, threads, _)) = (self.small[kernel as usize], kernel.description());
+        let launch = Launch { kernel: found, blocks, threads, parameter: bytes_of(params) };
         // SAFETY: the caller's.
-        unsafe { self.driver.launch(stream, found, blocks, threads, bytes_of(params)) }
+        unsafe { self.driver.launch(stream, launch) }
     }
 }

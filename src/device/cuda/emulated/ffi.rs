@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use crate::device::cuda::driver::{Family, Kernel, TensorMapBytes, TensorMapSpec};
+use crate::device::cuda::driver::{Family, Kernel, Launch, TensorMapBytes, TensorMapSpec};
 
 /// The emulated GPU runs this many blocks at a time.
 pub(super) const MULTIPROCESSORS: usize = 4;
@@ -43,7 +43,8 @@ pub(super) fn find_kernel(family: Family, name: &str) -> Option<usize> {
 #[repr(C, align(128))]
 struct Parameter([u8; MAX_PARAMETER_BYTES]);
 
-pub(super) struct Launch {
+/// A checked launch with a copy of its parameter, which can wait in a queue.
+pub(super) struct OwnedLaunch {
     kernel: Kernel,
     blocks: u32,
     threads: u32,
@@ -51,13 +52,9 @@ pub(super) struct Launch {
     parameter_bytes: usize,
 }
 
-impl Launch {
-    pub fn new(
-        kernel: Kernel,
-        blocks: usize,
-        threads: usize,
-        bytes: &[u8],
-    ) -> Result<Self, String> {
+impl OwnedLaunch {
+    pub fn new(launch: Launch<'_>) -> Result<Self, String> {
+        let Launch { kernel, blocks, threads, parameter: bytes } = launch;
         if !(1..1 << 31).contains(&blocks)
             || !(1..=1024).contains(&threads)
             || !threads.is_multiple_of(32)

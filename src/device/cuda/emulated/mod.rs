@@ -16,7 +16,7 @@ use rand_chacha::ChaCha8Rng;
 
 use self::memory::{Allocation, with_range};
 use self::queue::{Command, Fault, Point, Queue};
-use super::driver::{Driver, Family, Kernel, Properties, TensorMapBytes, TensorMapSpec};
+use super::driver::{Driver, Family, Kernel, Launch, Properties, TensorMapBytes, TensorMapSpec};
 use crate::device::runtime::{Event, Place, Runtime, Stream};
 use crate::{Error, Result};
 
@@ -239,16 +239,8 @@ impl Driver for Emulated {
         ffi::encode_tensor_map(spec).map_err(refusal("encoding a tensor map"))
     }
 
-    unsafe fn launch(
-        &self,
-        stream: Stream,
-        kernel: Kernel,
-        blocks: usize,
-        threads: usize,
-        parameter: &[u8],
-    ) -> Result<()> {
-        let launch =
-            ffi::Launch::new(kernel, blocks, threads, parameter).map_err(refusal("launch"))?;
+    unsafe fn launch(&self, stream: Stream, launch: Launch<'_>) -> Result<()> {
+        let launch = ffi::OwnedLaunch::new(launch).map_err(refusal("launch"))?;
         let (device, seed) = (self.id, self.random.lock().random());
         self.enqueue(stream, "an emulated kernel", move || {
             let live = memory::live_on(device);

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use self::context::Context;
 pub(crate) use self::slices::address_in_capture;
 use self::staging::PinnedRing;
-use super::driver::{Driver, Family, Kernel, Properties, TensorMapBytes, TensorMapSpec};
+use super::driver::{Driver, Family, Kernel, Launch, Properties, TensorMapBytes, TensorMapSpec};
 use crate::device::runtime::{Place, Stream};
 use crate::{DType, Error, Result};
 
@@ -212,14 +212,8 @@ impl Driver for Gpu {
         Ok(map.opaque)
     }
 
-    unsafe fn launch(
-        &self,
-        stream: Stream,
-        kernel: Kernel,
-        blocks: usize,
-        threads: usize,
-        parameter: &[u8],
-    ) -> Result<()> {
+    unsafe fn launch(&self, stream: Stream, launch: Launch<'_>) -> Result<()> {
+        let Launch { kernel, blocks, threads, parameter } = launch;
         // The driver refuses a size that has saturated, but would run one that had wrapped.
         let [blocks, threads, shared_memory] =
             [blocks, threads, kernel.shared_memory].map(|size| size.try_into().unwrap_or(u32::MAX));

@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Emulated;
 use crate::Result;
-use crate::device::cuda::driver::{Driver, Family, TensorMapBytes};
+use crate::device::cuda::driver::{Driver, Family, Launch, TensorMapBytes};
 use crate::device::runtime::{Buffer, Runtime};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -64,7 +64,9 @@ impl Bench {
         let kernel = self.driver.kernel(Family::Sm90, name, shared)?;
         let parameter = bytemuck::bytes_of(&params);
         // SAFETY: the emulator checks every access.
-        unsafe { self.driver.launch(self.runtime.stream(), kernel, blocks, threads, parameter) }
+        unsafe {
+            self.driver.launch(self.runtime.stream(), Launch { kernel, blocks, threads, parameter })
+        }
     }
 
     /// Returns `data` as the kernel leaves it.
