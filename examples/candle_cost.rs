@@ -5,11 +5,6 @@
 //! scripts/run candle_cost 16 256 2048
 //! ```
 
-#[path = "support/heap.rs"]
-mod heap;
-#[path = "support/unfused.rs"]
-mod unfused;
-
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -17,6 +12,10 @@ use candle_core::{Device, Var};
 use clap::Parser;
 use ringattn::candle::{Inputs, Tape};
 use ringattn::{Attention, Config, Documents, Solo, View};
+use ringattn_support::{heap, unfused};
+
+#[global_allocator]
+static ALLOCATOR: heap::Metered = heap::Metered;
 
 const HEADS: usize = 8;
 const KV_HEADS: usize = 2;

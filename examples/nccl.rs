@@ -8,10 +8,6 @@
 //! target/release/examples/nccl --share-gpu 2 --stall 1 --deadline 10
 //! ```
 
-#[path = "support/exit.rs"]
-mod exit;
-mod support;
-
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
@@ -22,9 +18,10 @@ use ringattn::{
     Attention, Communicator, Config, Device, Documents, Error, Gradients, Group, Launch, Nccl,
     NcclOptions, Sharding, Solo, Strategy,
 };
-use support::expected::{Expected, NAMES, tensors};
-use support::problem::{Heads, Problem};
-use support::ranks::{Job, both_passes, compute};
+use ringattn_support::errors::exit_code;
+use ringattn_support::expected::{Expected, NAMES, tensors};
+use ringattn_support::problem::{Heads, Problem};
+use ringattn_support::ranks::{Job, both_passes, compute};
 
 /// Checks attention over NCCL. Start it with torchrun, srun or mpirun, or with --share-gpu.
 #[derive(Parser)]
@@ -52,7 +49,7 @@ impl Options {
 }
 
 fn main() -> ExitCode {
-    exit::report(run(Options::parse()))
+    exit_code(run(Options::parse()))
 }
 
 fn run(options: Options) -> Result<()> {

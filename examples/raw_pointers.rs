@@ -77,7 +77,7 @@ fn main() -> Result<()> {
     let total: f32 = by_row.flat_map(|row| &row[(heads + kv_heads) * dim..]).sum();
     let expected = d_out.data.len() as f32;
     println!("dV adds up to {total:.2}, and d_out to {expected:.2}");
-    ensure!((total - expected).abs() < 1e-2, "the sums differ");
+    ensure!(approx::abs_diff_eq!(total, expected, epsilon = 1e-2), "the sums differ");
     Ok(())
 }
 

@@ -4,35 +4,24 @@
 //! cargo run --release --example scoreboard -- benches/workloads.json ours.json
 //! ```
 
-#[path = "support/exit.rs"]
-mod exit;
-#[path = "support/lone_rank.rs"]
-mod lone_rank;
-#[path = "support/passes.rs"]
-mod passes;
-#[path = "support/stopwatch.rs"]
-mod stopwatch;
-mod support;
-#[path = "support/workloads.rs"]
-mod workloads;
-
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use lone_rank::{LoneRank, Replies};
-use passes::Passes;
 use rand::{Rng, SeedableRng};
 use ringattn::reference::{Reference, largest_error, tolerance};
 use ringattn::{DType, Device, Inputs, Tensor};
+use ringattn_support::backend::{Backend, is_simulated};
+use ringattn_support::errors::exit_code;
+use ringattn_support::expected::NAMES;
+use ringattn_support::lone_rank::{LoneRank, Replies};
+use ringattn_support::passes::Passes;
+use ringattn_support::problem::Problem;
+use ringattn_support::stopwatch::Stopwatch;
+use ringattn_support::workloads::{Workload, Workloads, named};
 use serde_json::json;
-use stopwatch::Stopwatch;
-use support::backend::{Backend, is_simulated};
-use support::expected::NAMES;
-use support::problem::Problem;
-use workloads::{Workload, Workloads};
 
 const WARM_UP_RUNS: usize = 3;
 const TIMED_RUNS: usize = 15;
@@ -63,16 +52,13 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    exit::report(run(&Options::parse()))
+    exit_code(run(&Options::parse()))
 }
 
 fn run(options: &Options) -> Result<()> {
     let mut workloads = Workloads::read(&options.workloads)?.kernel;
     for name in &options.only {
-        ensure!(
-            workloads.iter().any(|workload| workload.name == *name),
-            "no workload is named {name}"
-        );
+        named(&workloads, name)?;
     }
     workloads.retain(|workload| options.only.is_empty() || options.only.contains(&workload.name));
 
@@ -263,7 +249,7 @@ mod tests {
 
     #[test]
     fn one_wrong_value_in_any_result_fails_the_check() -> Result<()> {
-        let workload = &serde_json::from_str::<Workloads>(WORKLOADS)?.kernel[0];
+        let workload = &Workloads::parse(WORKLOADS)?.kernel[0];
         let passes = Passes::alone(&Device::cpu(), workload, workload.dtype())?;
         for index in 0..5 {
             let mut results = download(&passes)?;

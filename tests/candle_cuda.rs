@@ -9,7 +9,8 @@ use rand::{Rng, SeedableRng};
 use ringattn::candle::flash::flash_attn_varlen;
 use ringattn::candle::{Inputs, Tape, sum_gradients};
 use ringattn::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use ringattn::{Attention, Config, Documents, Sharding, Solo, Strategy, Threads};
+use ringattn::{Attention, Config, Documents, Plan, Sharding, Solo, Strategy, Threads};
+use ringattn_support::expected::relative_error;
 
 const OFFSETS: [u32; 3] = [0, 70, 96];
 const TOKENS: usize = 96;
@@ -44,28 +45,33 @@ fn config() -> Config {
     Config::new(HEADS, HEADS, DIM).causal()
 }
 
-fn download<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Vec<Vec<f32>>> {
+fn plan_alone(device: &Device) -> Result<(Attention, Plan)> {
+    let attention = Attention::new(ringattn::candle::device(device)?, Solo)?;
+    let plan = attention.plan(&Documents::from_cu_seqlens(&OFFSETS)?, &config())?;
+    Ok((attention, plan))
+}
+
+fn download<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Vec<Vec<f64>>> {
     let values = |tensor: &Tensor| {
-        tensor.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
+        tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()
     };
     tensors.into_iter().map(values).collect()
 }
 
-/// Each result must be within one step of the type's last bit of f32's, in relative L2 norm.
-fn compare(compute: impl Fn(Place) -> Result<Vec<Vec<f32>>>) -> Result<()> {
+/// Compares both 16-bit types on the GPU with f32 on the CPU. The relative L2 error of each result may
+/// be one unit in its type's last place.
+fn compare(compute: impl Fn(Place) -> Result<Vec<Vec<f64>>>) -> Result<()> {
     let expected = compute(Place { open: || Ok(Device::Cpu), dtype: DType::F32 })?;
     // candle's default is the per-thread stream.
     let gpus = [
-        (Place { open: || Device::new_cuda(0), dtype: DType::BF16 }, 2_f32.powi(-7)),
-        (Place { open: || Device::new_cuda_with_stream(0), dtype: DType::F16 }, 2_f32.powi(-10)),
+        (Place { open: || Device::new_cuda(0), dtype: DType::BF16 }, 2_f64.powi(-7)),
+        (Place { open: || Device::new_cuda_with_stream(0), dtype: DType::F16 }, 2_f64.powi(-10)),
     ];
     for (gpu, bound) in gpus {
         let found = compute(gpu)?;
         assert_eq!(found.len(), expected.len());
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
-            assert_eq!(found.len(), expected.len());
-            let squared: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-            let error = (squared / expected.iter().map(|b| b * b).sum::<f32>()).sqrt();
+            let error = relative_error(found, expected);
             assert!(error <= bound, "result {index} in {:?} is off by {error}", gpu.dtype);
         }
     }
@@ -76,8 +82,7 @@ fn compare(compute: impl Fn(Place) -> Result<Vec<Vec<f32>>>) -> Result<()> {
 fn attend_and_replay_with_sinks_lse_and_a_fused_qkv() -> Result<()> {
     compare(|Place { open, dtype }| {
         let device = open()?;
-        let attention = Attention::new(ringattn::candle::device(&device)?, Solo)?;
-        let plan = attention.plan(&Documents::from_cu_seqlens(&OFFSETS)?, &config())?;
+        let (attention, plan) = plan_alone(&device)?;
         let qkv = variable(1, (TOKENS, 3 * HEADS, DIM), dtype, &device)?;
         let sinks = variable(2, HEADS, DType::F32, &device)?;
         let parts = qkv.chunk(3, 1)?;
@@ -130,7 +135,7 @@ fn a_ring_of_two_gathers_and_sums_gradients() -> Result<()> {
             let norm = sum_gradients(attention.group(), parameters, &mut gradients)?;
             let gradients = [&x, &sinks].map(|input| gradients.get(input).expect("a gradient"));
             let mut results = download([&whole].into_iter().chain(gradients))?;
-            results.push(vec![norm as f32]);
+            results.push(vec![norm]);
             Result::Ok(results)
         })?;
         Ok(ranks.concat())
@@ -141,8 +146,7 @@ fn a_ring_of_two_gathers_and_sums_gradients() -> Result<()> {
 fn a_checkpoint_and_a_merge() -> Result<()> {
     compare(|Place { open, dtype }| {
         let device = open()?;
-        let attention = Attention::new(ringattn::candle::device(&device)?, Solo)?;
-        let plan = attention.plan(&Documents::from_cu_seqlens(&OFFSETS)?, &config())?;
+        let (attention, plan) = plan_alone(&device)?;
         let input = |seed| variable(seed, (TOKENS, HEADS, DIM), dtype, &device);
         let [q, first, second] = [input(1)?, input(2)?, input(3)?];
 
@@ -165,8 +169,7 @@ fn neither_pass_waits_for_the_gpu() -> anyhow::Result<()> {
     let gpu = device.as_cuda_device()?;
     // SAFETY: all work is on one stream, which needs no events.
     unsafe { gpu.disable_event_tracking() };
-    let attention = Attention::new(ringattn::candle::device(&device)?, Solo)?;
-    let plan = attention.plan(&Documents::from_cu_seqlens(&OFFSETS)?, &config())?;
+    let (attention, plan) = plan_alone(&device)?;
     let x = variable(1, (TOKENS, HEADS, DIM), DType::BF16, &device)?;
     let passes = || {
         let tape = Tape::new(&attention);

@@ -1,12 +1,13 @@
 //! What the candle ops hold on the heap. The count is of the whole process, so this is one test.
 #![cfg(feature = "candle")]
 
-#[path = "../examples/support/heap.rs"]
-mod heap;
-
 use candle_core::{DType, Device, Result, Tensor, Var};
 use ringattn::candle::{Inputs, Tape};
 use ringattn::{Attention, Config, Documents, Plan, Sharding, Solo, Threads};
+use ringattn_support::heap;
+
+#[global_allocator]
+static ALLOCATOR: heap::Metered = heap::Metered;
 
 const TOKENS: usize = 1024;
 const HEADS: usize = 4;

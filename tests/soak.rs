@@ -1,33 +1,16 @@
 //! Ten thousand steps of changing batches over four ranks. A program of its own, so that its
 //! allocator sees no other test. On the CPU, device memory comes from that allocator too.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Barrier;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use approx::assert_abs_diff_eq;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use ringattn::*;
-
-struct Metered(AtomicUsize);
-
-// SAFETY: both calls are passed on unchanged.
-unsafe impl GlobalAlloc for Metered {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        self.0.fetch_add(layout.size(), Relaxed);
-        // SAFETY: as above.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        self.0.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
+use ringattn_support::heap;
 
 #[global_allocator]
-static LIVE_BYTES: Metered = Metered(AtomicUsize::new(0));
+static ALLOCATOR: heap::Metered = heap::Metered;
 
 const RANKS: usize = 4;
 const STEPS: usize = 10_000;
@@ -57,9 +40,9 @@ fn step(attention: &Attention, random: &mut ChaCha8Rng) -> Result<()> {
     let inputs = Inputs::new(&q, &kv, &kv);
     let gradients = attention.backward(&plan, &inputs, &attention.forward(&plan, &inputs)?, &q)?;
     // Each query's probabilities add up to 1, wherever its keys are.
-    let mut total = [gradients.v.to_f32()?.into_iter().map(f64::from).sum()];
+    let mut total: [f64; 1] = [gradients.v.to_f32()?.into_iter().map(f64::from).sum()];
     attention.group().sum_scalars(&mut total)?;
-    assert!((total[0] - (sharding.documents().tokens() * 4 * 8) as f64).abs() < 0.01);
+    assert_abs_diff_eq!(total[0], (sharding.documents().tokens() * 4 * 8) as f64, epsilon = 0.01);
     Ok(())
 }
 
@@ -73,7 +56,7 @@ fn memory_stays_flat() {
             (0..STEPS / 10).try_for_each(|_| step(&attention, &mut random))?;
             attention.group().sum_scalars(&mut [0.0])?;
             barrier.wait();
-            *reading = LIVE_BYTES.0.load(Relaxed);
+            *reading = heap::held();
             barrier.wait();
         }
         Ok::<_, Error>(readings)

@@ -9,13 +9,13 @@ use criterion::{Criterion, Throughput};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use ringattn::{Attention, DType, Device, Documents, Sharding, Solo};
+use ringattn_support::backend::Backend::{self, *};
+use ringattn_support::lone_rank::LoneRank;
+use ringattn_support::passes::Passes;
+use ringattn_support::workloads::{Sparse, Workload, Workloads, named};
 
 use crate::kernels::PASSES;
-use crate::lone_rank::LoneRank;
-use crate::passes::Passes;
-use crate::support::backend::Backend::{self, *};
-use crate::workloads::{Sparse, Workload, Workloads};
-use crate::{bench, group, named, open, resized};
+use crate::{bench, group, open, resized};
 
 const GPUS: [Backend; 3] = [Cuda, EmulatedSm90, EmulatedSm80];
 

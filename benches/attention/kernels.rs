@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 use criterion::{Criterion, Throughput};
 use ringattn::{DType, Device, Documents, Schedule};
+use ringattn_support::backend::Backend;
+use ringattn_support::lone_rank::{LoneRank, Replies};
+use ringattn_support::passes::{Passes, random_problem};
+use ringattn_support::stopwatch::Stopwatch;
+use ringattn_support::workloads::{Workload, Workloads, named};
 
-use crate::lone_rank::{LoneRank, Replies};
-use crate::passes::{Passes, random_problem};
-use crate::stopwatch::Stopwatch;
-use crate::support::backend::Backend;
-use crate::workloads::{Workload, Workloads};
-use crate::{Group, bench, group, named, open, resized};
+use crate::{Group, bench, group, open, resized};
 
 pub type Pass = fn(&mut Passes) -> Result<()>;
 pub const PASSES: [(&str, Pass); 2] =

@@ -15,28 +15,18 @@
 
 mod host;
 mod kernels;
-#[path = "../../examples/support/lone_rank.rs"]
-mod lone_rank;
-#[path = "../../examples/support/passes.rs"]
-mod passes;
-#[path = "../../examples/support/stopwatch.rs"]
-mod stopwatch;
-#[path = "../../examples/support/mod.rs"]
-mod support;
 #[cfg(feature = "candle")]
 mod unfused;
-#[path = "../../examples/support/workloads.rs"]
-mod workloads;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, SamplingMode};
 use ringattn::Device;
-use stopwatch::Stopwatch;
-use support::backend::Backend;
-use workloads::{Workload, Workloads};
+use ringattn_support::backend::Backend;
+use ringattn_support::stopwatch::Stopwatch;
+use ringattn_support::workloads::{Workload, Workloads};
 
 type Group<'a> = BenchmarkGroup<'a, WallTime>;
 
@@ -46,7 +36,7 @@ fn main() -> Result<()> {
     }
     let workloads = match std::env::var_os("RINGATTN_WORKLOADS") {
         Some(path) => Workloads::read(path)?,
-        None => serde_json::from_str(include_str!("../workloads.json"))?,
+        None => Workloads::standard(),
     };
     let criterion = &mut Criterion::default()
         .sample_size(15)
@@ -97,11 +87,6 @@ fn bench<State>(
         let state = state.get_or_insert_with(|| prepare().unwrap());
         bencher.iter_custom(|runs| measure(state, runs as usize).unwrap());
     });
-}
-
-fn named<'a>(workloads: &'a [Workload], name: &str) -> Result<&'a Workload> {
-    let found = workloads.iter().find(|workload| workload.name == name);
-    found.with_context(|| format!("no workload is named {name}"))
 }
 
 /// The first `tokens` tokens of `workload`, repeated `times` times.

@@ -1,17 +1,15 @@
 //! Attention from candle's own ops on the GPU, which keeps every score for the backward pass.
 
-#[path = "../../examples/support/unfused.rs"]
-mod ops;
-
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
 use criterion::Criterion;
 use ringattn::Documents;
 use ringattn::cudarc::driver::CudaContext;
+use ringattn_support::backend::Backend;
+use ringattn_support::stopwatch::Stopwatch;
+use ringattn_support::unfused;
+use ringattn_support::workloads::{Workload, Workloads};
 
-use crate::stopwatch::Stopwatch;
-use crate::support::backend::Backend;
-use crate::workloads::{Workload, Workloads};
 use crate::{bench, group, not_run, open};
 
 /// Each score of a document is held about ten times in f32.
@@ -63,12 +61,12 @@ fn document(device: &Device, workload: &Workload, length: usize) -> Result<Docum
         let values = Tensor::randn(0f32, 1.0, (1, length, heads, workload.head_dim), device)?;
         Var::from_tensor(&values.to_dtype(DType::BF16)?)
     });
-    let mask = ops::causal_mask(&Documents::from_lengths(&[length])?, length, device)?;
+    let mask = unfused::causal_mask(&Documents::from_lengths(&[length])?, length, device)?;
     Ok(([q?, k?, v?], mask.unsqueeze(0)?))
 }
 
 fn attend(([q, k, v], mask): &Document, backward: bool) -> Result<()> {
-    let out = ops::attend(q, k, v, mask)?;
+    let out = unfused::attend(q, k, v, mask)?;
     if backward {
         out.backward()?;
     }

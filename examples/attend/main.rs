@@ -23,8 +23,6 @@
 //! The output holds `out`, `lse`, `d_q`, `d_k`, `d_v`, `d_sinks` and `max_logit` as f32, in the
 //! input's order.
 
-#[path = "../support/mod.rs"]
-mod support;
 #[cfg(test)]
 mod tests;
 
@@ -36,13 +34,13 @@ use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use ringattn::reference::Results;
 use ringattn::{Sharding, Strategy};
+use ringattn_support::backend::Backend;
+use ringattn_support::expected::{NAMES, tensors};
+use ringattn_support::file::read_problem;
+use ringattn_support::problem::Operands;
+use ringattn_support::ranks::{Job, compute, steer};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use support::backend::Backend;
-use support::expected::{NAMES, tensors};
-use support::file::read_problem;
-use support::problem::Operands;
-use support::ranks::{Job, compute, steer};
 
 /// Runs attention on the tensors of a safetensors file, and writes the results to another.
 #[derive(Parser)]

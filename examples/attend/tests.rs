@@ -1,8 +1,8 @@
 use std::collections::HashMap;
 
+use ringattn_support::parity::{self, CASES, read_results};
 use safetensors::SafeTensors;
 
-use super::support::parity::{self, CASES, read_results};
 use super::*;
 
 /// The output file, or the exit status and the line on standard error.

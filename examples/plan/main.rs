@@ -6,12 +6,8 @@
 //! cargo run --release --example plan -- --lengths 12 --ranges 0..12:0..12:causal,3..8:3..8:full --draw-mask
 //! ```
 
-#[path = "../support/exit.rs"]
-mod exit;
 mod mask;
 mod picture;
-#[path = "../support/workloads.rs"]
-mod workloads;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -21,7 +17,8 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use mask::MaskOptions;
 use ringattn::{Cluster, Config, Documents, RankCost, Schedule, Sharding, Strategy};
-use workloads::Workloads;
+use ringattn_support::errors::exit_code;
+use ringattn_support::workloads::Workloads;
 
 /// Prints the work, traffic and memory of context-parallel attention.
 #[derive(Parser)]
@@ -249,5 +246,5 @@ fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    exit::report(run(&Arguments::parse()))
+    exit_code(run(&Arguments::parse()))
 }

@@ -5,8 +5,9 @@ use proptest::test_runner::{Config as Settings, RngSeed, TestRunner};
 use proptest::{collection, option, prop_oneof};
 use ringattn::reference::{Reference, largest_error, tolerance};
 use ringattn::*;
+use ringattn_support::problem::{Array, seeded};
 
-use crate::fixture::{devices, values};
+use crate::fixture::devices;
 
 fn extreme() -> impl Generator<Value = usize> {
     prop_oneof![Just(0), Just(usize::MAX), Just(1 << 31), Just(1 << 32), any::<usize>()]
@@ -132,11 +133,9 @@ impl Request {
             [kv_heads, v_dim],
             [kv_heads * group, v_dim],
         ];
-        let mut data = [0, 1, 2, 3]
-            .map(|index| values(index as u64, rows * shapes[index][0] * shapes[index][1]));
-        for value in data.iter_mut().flatten().filter(|_| dtype == DType::Bf16) {
-            *value = half::bf16::from_f32(*value).to_f32();
-        }
+        let mut random = seeded(0);
+        let data =
+            shapes.map(|[heads, dim]| Array::random([rows, heads, dim], dtype, &mut random).values);
         let shards = Threads::run(self.ranks, |threads| {
             let (device, rank) = (open(), threads.rank());
             let attention = Attention::new(device.clone(), threads)?;

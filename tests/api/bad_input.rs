@@ -2,8 +2,9 @@
 
 use ringattn::half::bf16;
 use ringattn::*;
+use ringattn_support::problem::Operands;
 
-use crate::fixture::{Counting, Layer, devices, refused, tensor};
+use crate::fixture::{Counting, devices, refused, tensor};
 
 fn eight_rows(cu_seqlens: &[i32]) -> Result<Documents> {
     Documents::from_cu_seqlens(cu_seqlens)?.padded_to(8)
@@ -117,8 +118,9 @@ fn bad_tensors_are_named_and_leave_the_outputs_untouched() {
         let attention = Attention::new(device.clone(), Solo).unwrap();
         let (documents, config) = (eight_rows(&[0, 8]).unwrap(), Config::new(4, 2, 16));
         let plan = attention.plan(&documents, &config).unwrap();
-        let layer = Layer::new(&device, 8, [4, 2, 16]);
-        let (Layer { q, k, v, d_out }, expected) = (&layer, layer.run(&attention, &plan).unwrap());
+        let operands = Operands::random(&device, 8, [4, 2, 16]);
+        let Operands { q, k, v, d_out: Some(d_out), .. } = &operands else { panic!("no d_out") };
+        let expected = operands.run(&attention, &plan).unwrap();
         let mut out = tensor(&device, 5, [8, 4, 16]);
         let (mut lse, before) =
             (Tensor::zeros(&device, DType::F32, [4, 8]).unwrap(), out.to_f32().unwrap());
@@ -145,46 +147,50 @@ fn bad_tensors_are_named_and_leave_the_outputs_untouched() {
             Inputs::new(q, k, &zeros(DType::F16, [8, 2, 16])),
             &["v has type f16", "bf16"],
         );
-        forward(&plan, layer.inputs().sinks(&zeros(DType::F32, [2, 1, 1])), &["sinks has shape"]);
         forward(
             &plan,
-            layer.inputs().sinks(&zeros(DType::Bf16, [4, 1, 1])),
+            operands.inputs().sinks(&zeros(DType::F32, [2, 1, 1])),
+            &["sinks has shape"],
+        );
+        forward(
+            &plan,
+            operands.inputs().sinks(&zeros(DType::Bf16, [4, 1, 1])),
             &["sinks has type bf16"],
         );
         let wide = zeros(DType::F32, [8, 1, 1]);
         forward(
             &plan,
-            layer.inputs().sinks(&wide.view_as(Layout::strided([4, 1, 1], 2, 1)).unwrap()),
+            operands.inputs().sinks(&wide.view_as(Layout::strided([4, 1, 1], 2, 1)).unwrap()),
             &["sinks", "stride of 2"],
         );
         let dropping = attention.plan(&documents, &config.clone().dropout(0.1)).unwrap();
-        forward(&dropping, layer.inputs(), &["seed is missing"]);
+        forward(&dropping, Inputs::new(q, k, v), &["seed is missing"]);
         assert_eq!(out.to_f32().unwrap(), before);
 
-        let saved = attention.forward(&plan, &layer.inputs()).unwrap();
+        let saved = attention.forward(&plan, &operands.inputs()).unwrap();
         let transposed = zeros(DType::F32, [8, 4, 1]);
-        refused(attention.backward(&plan, &layer.inputs(), &saved, k), &["d_out has shape"]);
+        refused(attention.backward(&plan, &operands.inputs(), &saved, k), &["d_out has shape"]);
         refused(
             attention.backward(
                 &plan,
-                &layer.inputs(),
+                &operands.inputs(),
                 &saved,
                 Upstream::new(d_out).lse(&transposed),
             ),
             &["d_lse has shape"],
         );
         let swapped = Saved::without_remainder(&saved.out, &transposed);
-        refused(attention.backward(&plan, &layer.inputs(), &swapped, d_out), &["lse has shape"]);
+        refused(attention.backward(&plan, &operands.inputs(), &swapped, d_out), &["lse has shape"]);
         refused(attention.merge(&saved, &swapped), &["lse has shape"]);
         for (remainder, words) in [
             (&saved.out, "remainder has shape"),
             (&zeros(DType::F32, [8, 4, 8]), "remainder has type"),
         ] {
             let wrong = Saved::new(&saved.out, &saved.lse, remainder);
-            refused(attention.backward(&plan, &layer.inputs(), &wrong, d_out), &[words]);
+            refused(attention.backward(&plan, &operands.inputs(), &wrong, d_out), &[words]);
         }
         refused(saved.lse.to_vec::<bf16>(), &["type f32"]);
-        assert_eq!(layer.run(&attention, &plan).unwrap(), expected);
+        assert_eq!(operands.run(&attention, &plan).unwrap(), expected);
     }
 }
 
@@ -239,7 +245,7 @@ fn bad_input_sends_no_message() {
         let plan = attention.plan(&sharding, &config)?;
         counting.take();
         refused(
-            attention.forward(&plan, &Layer::new(&Device::cpu(), 8, [4, 2, 16]).inputs()),
+            attention.forward(&plan, &Operands::random(&Device::cpu(), 8, [4, 2, 16]).inputs()),
             &["q has shape"],
         );
         assert_eq!(counting.take(), [0, 0]);

@@ -1,11 +1,10 @@
-//! Small seeded problems, and a communicator that counts.
+//! The devices to test on, a check of error messages, and a communicator that counts bytes.
 
 use std::fmt::Debug;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 use ringattn::*;
+use ringattn_support::problem::{Array, seeded};
 
 /// The CPU, and the emulated GPUs if they are built. The latter defer their streams, and fault on
 /// any access outside live memory.
@@ -19,48 +18,8 @@ pub fn devices() -> Vec<fn() -> Device> {
     ]
 }
 
-/// Values that f16 holds exactly.
-pub fn values(seed: u64, count: usize) -> Vec<f32> {
-    let mut random = ChaCha8Rng::seed_from_u64(seed);
-    (0..count).map(|_| half::f16::from_f32(random.random_range(-2.0..2.0)).to_f32()).collect()
-}
-
 pub fn tensor(device: &Device, seed: u64, shape: [usize; 3]) -> Tensor {
-    Tensor::from_f32(device, &values(seed, shape.iter().product()), DType::Bf16, shape).unwrap()
-}
-
-pub struct Layer {
-    pub q: Tensor,
-    pub k: Tensor,
-    pub v: Tensor,
-    pub d_out: Tensor,
-}
-
-impl Layer {
-    pub fn new(device: &Device, rows: usize, [heads, kv_heads, dim]: [usize; 3]) -> Self {
-        let draw = |seed, heads| tensor(device, seed, [rows, heads, dim]);
-        Self {
-            q: draw(1, heads),
-            k: draw(2, kv_heads),
-            v: draw(3, kv_heads),
-            d_out: draw(4, heads),
-        }
-    }
-
-    pub fn inputs(&self) -> Inputs<'_> {
-        Inputs::new(&self.q, &self.k, &self.v)
-    }
-
-    /// Out, dQ, dK and dV, possibly still being computed.
-    pub fn enqueue(&self, attention: &Attention, plan: &Plan) -> Result<[Tensor; 4]> {
-        let saved = attention.forward(plan, &self.inputs())?;
-        let gradients = attention.backward(plan, &self.inputs(), &saved, &self.d_out)?;
-        Ok([saved.out, gradients.q, gradients.k, gradients.v])
-    }
-
-    pub fn run(&self, attention: &Attention, plan: &Plan) -> Result<Vec<Vec<f32>>> {
-        self.enqueue(attention, plan)?.iter().map(Tensor::to_f32).collect()
-    }
+    Array::random(shape, DType::Bf16, &mut seeded(seed)).upload(device).unwrap()
 }
 
 /// Asserts an error whose message has all of `words`, and returns it.

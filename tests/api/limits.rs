@@ -2,8 +2,9 @@
 
 use ringattn::limits::*;
 use ringattn::*;
+use ringattn_support::problem::Operands;
 
-use crate::fixture::{Layer, devices, refused};
+use crate::fixture::{devices, refused};
 
 #[track_caller]
 fn assert_past<T: std::fmt::Debug>(result: Result<T>, expected: usize) {
@@ -67,13 +68,13 @@ fn running_out_of_memory_leaves_the_handle_usable() {
         let plan = attention
             .plan(&Documents::from_lengths(&[8]).unwrap(), &Config::new(2, 1, 16))
             .unwrap();
-        let layer = Layer::new(&device, 8, [2, 1, 16]);
-        let expected = layer.run(&attention, &plan).unwrap();
+        let operands = Operands::random(&device, 8, [2, 1, 16]);
+        let expected = operands.run(&attention, &plan).unwrap();
         assert!(matches!(
             Tensor::zeros(&device, DType::F32, [1 << 50]),
             Err(Error::OutOfMemory { .. })
         ));
         refused(Tensor::zeros(&device, DType::F32, [usize::MAX; 4]), &["address space"]);
-        assert_eq!(layer.run(&attention, &plan).unwrap(), expected);
+        assert_eq!(operands.run(&attention, &plan).unwrap(), expected);
     }
 }

@@ -1,55 +1,20 @@
 //! Planning takes memory in proportion to the batch.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use ringattn::limits::MAX_TOKENS;
 use ringattn::{
     Attention, Communicator, Config, Documents, Error, MaskRange, RangeKind, Schedule, Sharding,
     Solo, Strategy, Threads,
 };
+use ringattn_support::heap;
 
 use crate::fixture::devices;
 
-thread_local! {
-    /// The bytes that this thread has allocated and not freed, and the most there have been.
-    static BYTES: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
-}
-
-struct Counted;
-
-fn count(change: isize) {
-    let (now, peak) = BYTES.get();
-    BYTES.set((now + change, peak.max(now + change)));
-}
-
-// SAFETY: every call goes on to the system's allocator.
-unsafe impl GlobalAlloc for Counted {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        count(layout.size() as isize);
-        // SAFETY: the caller's.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        count(layout.size() as isize);
-        // SAFETY: the caller's.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        count(-(layout.size() as isize));
-        // SAFETY: the caller's.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counted = Counted;
+static ALLOCATOR: heap::Metered = heap::Metered;
 
 fn peak_bytes<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<usize, Error> {
-    BYTES.set((0, 0));
-    work().map(|_| BYTES.get().1 as usize)
+    let (outcome, bytes) = heap::thread_peak_of(work);
+    outcome.map(|_| bytes)
 }
 
 /// A rank's mean peak for `prompts` prompts whose children take turns, with token i on rank i mod 8.
@@ -118,10 +83,11 @@ fn completions_scattered_past_the_limit_are_refused_before_they_are_listed() {
     let documents = Documents::from_lengths(&lengths).unwrap().with_parents(&parents).unwrap();
     for open in &devices()[1..] {
         let attention = Attention::new(open(), Solo).unwrap();
-        let refused = peak_bytes(|| attention.plan(&documents, &Config::new(1, 1, 64).causal()));
+        let (refused, bytes) =
+            heap::thread_peak_of(|| attention.plan(&documents, &Config::new(1, 1, 64).causal()));
         let limit = ringattn::limits::MAX_MEETINGS;
         assert!(matches!(refused, Err(Error::Limit { limit: stated, .. }) if stated == limit));
-        assert!(BYTES.get().1 < 16 << 20, "{} bytes", BYTES.get().1);
+        assert!(bytes < 16 << 20, "{bytes} bytes");
     }
 }
 
@@ -153,9 +119,10 @@ fn tall_ranges_past_the_limit_are_refused_before_they_are_listed() {
     let documents = Documents::from_lengths(&[tokens]).unwrap().with_ranges(columns).unwrap();
     for open in &devices()[1..] {
         let attention = Attention::new(open(), Solo).unwrap();
-        let refused = peak_bytes(|| attention.plan(&documents, &Config::new(1, 1, 64)));
+        let (refused, bytes) =
+            heap::thread_peak_of(|| attention.plan(&documents, &Config::new(1, 1, 64)));
         assert!(matches!(refused, Err(Error::Limit { limit: ringattn::limits::MAX_MEETINGS, .. })));
-        assert!(BYTES.get().1 < 16 << 20, "{} bytes", BYTES.get().1);
+        assert!(bytes < 16 << 20, "{bytes} bytes");
     }
 }
 

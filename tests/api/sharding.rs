@@ -1,12 +1,10 @@
 //! How even the balanced sharding is, and how little it moves.
 
-#[path = "../../examples/support/workloads.rs"]
-mod workloads;
-
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{Distribution, LogNormal};
 use ringattn::*;
+use ringattn_support::workloads::Workloads;
 
 /// The most work on a rank over the mean, and the mean megabytes received in both passes.
 fn judge(sharding: &Sharding, layers: &[&Config]) -> (f64, f64) {
@@ -42,7 +40,7 @@ fn random_pack(seed: u64, tokens: usize, median: f64) -> Documents {
 
 #[test]
 fn the_benchmark_workloads_are_even_and_move_little() {
-    let workloads = workloads::Workloads::read("benches/workloads.json").unwrap().parallel;
+    let workloads = Workloads::standard().parallel;
     assert_eq!(workloads.len(), 4);
     for (workload, most_megabytes) in workloads.iter().zip([1100.0, 470.0, 140.0, 200.0]) {
         let (imbalance, megabytes) =
@@ -86,7 +84,7 @@ fn named_and_sparse_masks_are_even() -> Result<()> {
         (long.clone(), causal.sliding_window(512).global_tokens(64)),
         (long.with_ranges(lopsided)?, Config::new(32, 8, 128)),
     ];
-    for workload in workloads::Workloads::read("benches/masks.json").unwrap().parallel {
+    for workload in Workloads::read("benches/masks.json").unwrap().parallel {
         cases.push((workload.documents()?, workload.config()));
     }
     for (documents, config) in cases {

@@ -3,8 +3,10 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ringattn::*;
+use ringattn_support::problem::Operands;
+use ringattn_support::ranks::{both_passes, download, widened};
 
-use crate::fixture::{Layer, devices, refused, tensor};
+use crate::fixture::{devices, refused, tensor};
 
 const SHAPE: [usize; 3] = [4, 2, 16];
 
@@ -26,7 +28,7 @@ fn handles_can_be_shared_between_threads() {
         let step = |rows: usize| {
             let plan =
                 attention.plan(&Documents::from_lengths(&[rows]).unwrap(), &config()).unwrap();
-            Layer::new(attention.group().device(), rows, SHAPE)
+            Operands::random(attention.group().device(), rows, SHAPE)
                 .run(&attention.clone(), &plan)
                 .unwrap()
         };
@@ -46,10 +48,10 @@ fn one_handle_serves_the_tasks_of_a_thread_pool() {
     use rayon::prelude::*;
     let attention = Attention::new(Device::cpu(), Solo).unwrap();
     let plan = attention.plan(&Documents::from_lengths(&[300]).unwrap(), &config()).unwrap();
-    let layer = Layer::new(&Device::cpu(), 300, SHAPE);
-    let expected = layer.run(&attention, &plan).unwrap();
+    let operands = Operands::random(&Device::cpu(), 300, SHAPE);
+    let expected = operands.run(&attention, &plan).unwrap();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(6).build().unwrap();
-    let is_right = |_| layer.run(&attention, &plan).unwrap() == expected;
+    let is_right = |_| operands.run(&attention, &plan).unwrap() == expected;
     assert!(pool.install(|| (0..200).into_par_iter().with_max_len(1).all(is_right)));
 }
 
@@ -87,20 +89,18 @@ fn everything_may_be_dropped_right_after_enqueue() {
                 let plan = attention
                     .plan(&sharding, &config().strategy(Strategy::Ring).heads_k_stride(1))?;
                 Ok::<_, Error>((
-                    Layer::new(&device, sharding.rows_per_rank(), SHAPE),
+                    Operands::random(&device, sharding.rows_per_rank(), SHAPE),
                     attention,
                     plan,
                 ))
             };
-            let (layer, attention, plan) = start()?;
-            let expected = layer.run(&attention, &plan)?;
-            let results =
-                start().and_then(|(layer, attention, plan)| layer.enqueue(&attention, &plan))?;
-            let _reuse_the_memory = Layer::new(&device, sharding.rows_per_rank(), [2, 4, 16]);
-            assert_eq!(
-                Vec::from_iter(results.iter().map(|result| result.to_f32().unwrap())),
-                expected
-            );
+            let (operands, attention, plan) = start()?;
+            let expected = operands.run(&attention, &plan)?;
+            let (saved, gradients) = start().and_then(|(operands, attention, plan)| {
+                both_passes(&attention, &plan, &operands)
+            })?;
+            let _reuse_the_memory = Operands::random(&device, sharding.rows_per_rank(), [2, 4, 16]);
+            assert_eq!(download(&saved, gradients.as_ref(), widened)?, expected);
             Ok::<_, Error>(())
         })
         .unwrap();
@@ -118,12 +118,15 @@ fn a_plan_works_with_its_own_handle_and_shapes_only() {
     let plan = handles[0].plan(&zigzag(1), &config()).unwrap();
     for other in &handles[1..] {
         refused(
-            Layer::new(other.group().device(), 72, SHAPE).run(other, &plan),
+            Operands::random(other.group().device(), 72, SHAPE).run(other, &plan),
             &["the plan", "another handle"],
         );
     }
     for (rows, shape) in [(71, SHAPE), (72, [2, 2, 16]), (72, [4, 1, 16]), (72, [4, 2, 8])] {
-        refused(Layer::new(&Device::cpu(), rows, shape).run(&handles[0], &plan), &["has shape"]);
+        refused(
+            Operands::random(&Device::cpu(), rows, shape).run(&handles[0], &plan),
+            &["has shape"],
+        );
     }
     refused(handles[0].plan(&zigzag(2), &config()), &["ranks in the sharding is 2"]);
 }
@@ -136,7 +139,7 @@ fn a_plan_is_refused_by_another_rank() {
     });
     let ranks = ranks.unwrap();
     refused(
-        Layer::new(&Device::cpu(), 36, SHAPE).run(&ranks[1].1, &ranks[0].0),
+        Operands::random(&Device::cpu(), 36, SHAPE).run(&ranks[1].1, &ranks[0].0),
         &["the plan", "rank 0 of 2"],
     );
 }
@@ -148,11 +151,11 @@ fn memory_of_another_device_or_stream_is_refused() {
     for (device, other) in [(open(), open()), (open(), Device::cpu()), (Device::cpu(), open())] {
         let attention = Attention::new(device.clone(), Solo).unwrap();
         let plan = attention.plan(&zigzag(1), &config()).unwrap();
-        let mut layer = Layer::new(&device, 72, SHAPE);
-        layer.v = tensor(&other, 3, [72, 2, 16]);
-        refused(layer.run(&attention, &plan), &["v has its memory on"]);
-        refused(attention.group().gather(&zigzag(1), &layer.v), &["its memory on"]);
-        refused(attention.group().sum(layer.v.view_mut()), &["its memory on"]);
+        let mut operands = Operands::random(&device, 72, SHAPE);
+        operands.v = tensor(&other, 3, [72, 2, 16]);
+        refused(operands.run(&attention, &plan), &["v has its memory on"]);
+        refused(attention.group().gather(&zigzag(1), &operands.v), &["its memory on"]);
+        refused(attention.group().sum(operands.v.view_mut()), &["its memory on"]);
     }
 }
 

@@ -1,8 +1,9 @@
 //! What plans say about bytes and buffers is what happens.
 
 use ringattn::*;
+use ringattn_support::problem::Operands;
 
-use crate::fixture::{Counting, Layer, refused};
+use crate::fixture::{Counting, refused};
 
 const STRATEGIES: [Strategy; 4] = [
     Strategy::Ring,
@@ -41,15 +42,16 @@ fn planned_bytes_are_the_bytes_that_move() {
             let counting = Counting::new(threads);
             let attention = Attention::new(Device::cpu(), counting.clone())?;
             let plan = attention.plan(&batch, &config)?;
-            let (layer, cost) = (Layer::new(&Device::cpu(), plan.rows(), shape), plan.cost());
+            let (operands, cost) =
+                (Operands::random(&Device::cpu(), plan.rows(), shape), plan.cost());
             counting.take();
-            let saved = attention.forward(&plan, &layer.inputs())?;
+            let saved = attention.forward(&plan, &operands.inputs())?;
             assert_eq!(
                 counting.take(),
                 [cost.forward_received_bytes, cost.forward_sent_bytes],
                 "{plan:?}"
             );
-            attention.backward(&plan, &layer.inputs(), &saved, &layer.d_out)?;
+            attention.backward(&plan, &operands.inputs(), &saved, operands.upstream().unwrap())?;
             assert_eq!(
                 counting.take(),
                 [cost.backward_received_bytes, cost.backward_sent_bytes],

@@ -7,10 +7,12 @@ mod flash;
 mod merge;
 mod ranks;
 
+use approx::assert_abs_diff_eq;
 use candle_core::backprop::GradStore;
 use candle_core::{D, DType, Device, Result, Shape, Tensor, Var};
 use rand::{Rng, SeedableRng};
 use ringattn::{Attention, Communicator};
+use ringattn_support::errors::assert_refused;
 
 fn attention(communicator: impl Communicator) -> Result<Attention> {
     Ok(Attention::new(ringattn::candle::device(&Device::Cpu)?, communicator)?)
@@ -39,7 +41,7 @@ fn values(tensor: &Tensor) -> Vec<f64> {
 fn assert_close(found: &Tensor, expected: &Tensor, bound: f64) {
     assert_eq!(found.dims(), expected.dims());
     for (found, expected) in values(found).into_iter().zip(values(expected)) {
-        assert!((found - expected).abs() <= bound, "{found} is not {expected}");
+        assert_abs_diff_eq!(found, expected, epsilon = bound);
     }
 }
 
@@ -48,12 +50,6 @@ fn assert_gradients(found: &GradStore, expected: &GradStore, inputs: &[&Tensor],
     for input in inputs {
         assert_close(found.get(input).unwrap(), expected.get(input).unwrap(), bound);
     }
-}
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T>, expected: &str) {
-    let message = result.err().expect("it was accepted").to_string();
-    assert!(message.contains(expected), "{message}");
 }
 
 /// Attention of one document, from its definition.

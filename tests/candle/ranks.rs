@@ -73,7 +73,8 @@ impl Rank {
         let each =
             self.parameters.iter().map(|parameter| gradients.get(parameter).unwrap().flatten_all());
         let all = Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)?;
-        assert!(norm > 1e-3 && (values(&all.norm()?)[0] / norm - 1.0).abs() < 1e-6);
+        assert!(norm > 1e-3);
+        assert_abs_diff_eq!(values(&all.norm()?)[0], norm, epsilon = 1e-6 * norm);
         Ok(all)
     }
 }

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use ringattn::{Batch, Config, Documents, Sharding};
+use ringattn_support::ranks::Job;
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::ranks::Job;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite: packed_and_sequential_agree, rows_with_keys_of_their_own, sequential_scratch_does_not_grow, padding_takes_no_buffer);

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use rand::Rng;
 use ringattn::{DType, Documents, Group, Tensor, Threads};
+use ringattn_support::problem::real_rows;
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::problem::real_rows;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite: sum_adds_in_f32_in_rank_order, sum_scalars, gather_and_its_adjoint, all_to_all_and_its_adjoint);

@@ -1,10 +1,10 @@
 //! The checks themselves must be able to fail.
 
 use anyhow::{Result, ensure};
+use ringattn_support::expected::tensors_mut;
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::expected::tensors_mut;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite: sees_one_wrong_row_and_nan, sees_one_missing_key);

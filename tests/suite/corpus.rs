@@ -5,9 +5,9 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use ringattn::reference::Results;
 use ringattn::{Documents, MaskRange};
+use ringattn_support::expected::from_tensors;
 
 use crate::harness::*;
-use crate::support::expected::from_tensors;
 
 #[derive(Clone, Debug, Default)]
 pub struct Document {

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result};
 use ringattn::{Documents, Sharding};
+use ringattn_support::ranks::Job;
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::ranks::Job;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite: every_setup, ranks_without_queries_or_keys, the_sides_on_different_ranks, keys_padded_by_an_earlier_batch);

@@ -3,11 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use ringattn::reference::Results;
 use ringattn::{DType, Strategy};
+use ringattn_support::expected::relative_error;
+use ringattn_support::file::read_problem;
+use ringattn_support::parity::read_results;
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::file::read_problem;
-use crate::support::parity::read_results;
 
 const CASES: [(&str, &[u8]); 2] = [
     ("offset", include_bytes!("../data/accuracy/offset.safetensors")),
@@ -20,12 +21,6 @@ pub fn register(suite: &mut Suite) {
     }
     tests!(suite: two_values_one_step_apart, one_key_under_dropout);
     suite.add_for(|backend| backend == Backend::Cpu, "odd_dims", odd_dims);
-}
-
-/// In the L2 norm.
-fn relative_error(actual: &[f64], exact: &[f64]) -> f64 {
-    let squares = actual.iter().zip(exact).map(|(actual, exact)| (actual - exact).powi(2));
-    (squares.sum::<f64>() / exact.iter().map(|exact| exact.powi(2)).sum::<f64>()).sqrt()
 }
 
 fn accuracy(backend: Backend, bytes: &[u8]) -> Result<()> {

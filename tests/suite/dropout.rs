@@ -1,6 +1,7 @@
 //! Reads the dropout mask itself out of both passes.
 
 use anyhow::{Result, ensure};
+use approx::abs_diff_eq;
 
 use crate::Suite;
 use crate::harness::*;
@@ -41,7 +42,10 @@ fn check_share(name: &str, draws: impl ExactSizeIterator<Item = bool>, share: f6
     let count = draws.len() as f64;
     let found = draws.filter(|&draw| draw).count() as f64 / count;
     let deviation = (share * (1.0 - share) / count).sqrt();
-    ensure!((found - share).abs() <= 5.0 * deviation, "{name}: a share of {found}, not {share}");
+    ensure!(
+        abs_diff_eq!(found, share, epsilon = 5.0 * deviation),
+        "{name}: a share of {found}, not {share}"
+    );
     Ok(())
 }
 

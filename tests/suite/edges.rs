@@ -5,11 +5,11 @@ use std::f64::consts::LN_2;
 use anyhow::{Result, ensure};
 use ringattn::reference::Results;
 use ringattn::{Config, DType, Documents, Error};
+use ringattn_support::backend::is_simulated;
+use ringattn_support::expected::from_tensors;
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::backend::is_simulated;
-use crate::support::expected::from_tensors;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite:

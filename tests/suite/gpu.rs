@@ -13,12 +13,13 @@ use ringattn::{
     Attention, Communicator, DType, Device, Documents, Error, Gradients, Group, Inputs, Plan,
     Saved, Solo, Tensor, Threads, View, ViewMut,
 };
+use ringattn_support::passes::random_problem;
+use ringattn_support::ranks::{both_passes, compute, download, widened};
+use ringattn_support::workloads::{Workloads, named};
 
 use crate::Suite;
 use crate::edges::LONG;
 use crate::harness::*;
-use crate::support::ranks::{both_passes, compute, download, widened};
-use crate::workloads::Workloads;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite, only Backend::is_gpu: callers_stream, cudarc_slices, cudarc_views, graph_capture, graph_capture_of_slices, an_upload_outlives_its_device, elements_past_2_31);
@@ -54,7 +55,7 @@ struct Gpu {
 
 impl Gpu {
     fn new(backend: Backend) -> Result<Self> {
-        let stream = crate::support::backend::new_stream()?;
+        let stream = ringattn_support::backend::new_stream()?;
         let kernels = stream.context().load_module(include_str!("gpu.ptx").into())?;
         Ok(Self {
             attention: Attention::new(backend.open_on(stream.clone())?, Solo)?,
@@ -286,15 +287,9 @@ fn threads_on_two_gpus(backend: Backend) -> Result<()> {
 }
 
 fn thousand_repeats(backend: Backend, name: &str) -> Result<()> {
-    let workloads: Workloads = serde_json::from_str(include_str!("../../benches/workloads.json"))?;
-    let workload = workloads
-        .kernel
-        .iter()
-        .find(|workload| workload.name == name)
-        .context("no such workload")?;
-    let heads = Heads::new(workload.heads, workload.kv_heads, workload.head_dim);
-    let problem =
-        Problem { config: workload.config(), ..Problem::random(workload.documents()?, heads, 1) };
+    let workloads = Workloads::standard();
+    let workload = named(&workloads.kernel, name)?;
+    let problem = random_problem(workload, workload.documents()?, DType::Bf16);
     let gpu = Gpu::new(backend)?;
     let (plan, operands) = gpu.prepare(&problem)?;
     let run = || -> Result<[Tensor; 5]> {
@@ -333,7 +328,7 @@ fn elements_past_2_31(backend: Backend) -> Result<()> {
 
     let expected = Expected::new(&pack)?;
     for copy in [0, COPIES - 1] {
-        let results: Results = download(&saved, gradients.as_ref(), |tensor| {
+        let results: Results = download(&saved, gradients.as_ref(), |tensor| -> Result<_> {
             if tensor.dtype() == DType::F32 {
                 let lse = widened(tensor)?;
                 return Ok(Vec::from_iter(

@@ -1,20 +1,16 @@
 //! Runs problems under suspicion: into poisoned buffers, and with the padding checked.
 
 use anyhow::{Context, Result, ensure};
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
+use rand::Rng;
 use ringattn::reference::{Results, largest_error, tolerance};
-use ringattn::{
-    Attention, Config, DType, Documents, Gradients, Plan, Saved, Sharding, Solo, Strategy,
-};
+use ringattn::{Attention, DType, Gradients, Plan, Saved, Sharding, Solo, Strategy};
+pub use ringattn_support::backend::Backend;
+pub use ringattn_support::expected::Expected;
+use ringattn_support::expected::{NAMES, tensors};
+pub use ringattn_support::problem::{Array, Heads, Operands, Problem, seeded};
+use ringattn_support::ranks::{Job, Side, download, steer};
 
 use crate::strides::{Spaced, Spacing};
-pub use crate::support::backend::Backend;
-pub use crate::support::expected::Expected;
-use crate::support::expected::{NAMES, tensors};
-use crate::support::problem::real_rows;
-pub use crate::support::problem::{Array, Heads, Operands, Problem};
-use crate::support::ranks::{Job, Side, download, steer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
@@ -65,10 +61,6 @@ pub fn strategies(ranks: usize) -> Vec<Strategy> {
 
 pub fn divisors(number: usize) -> impl Iterator<Item = usize> {
     (1..=number).filter(move |&divisor| number.is_multiple_of(divisor))
-}
-
-pub fn seeded(seed: u64) -> ChaCha8Rng {
-    ChaCha8Rng::seed_from_u64(seed)
 }
 
 impl Setup {
@@ -248,64 +240,4 @@ pub fn close(name: &str, actual: &[f64], expected: &[f64], tolerance: f64) -> Re
 /// Every `width`th value: the first of each row.
 pub fn firsts(values: &[f64], width: usize) -> Vec<f64> {
     values.iter().copied().step_by(width).collect()
-}
-
-impl Array {
-    pub fn filled(shape: [usize; 3], dtype: DType, value: f32) -> Self {
-        Self { values: vec![value; shape.iter().product()], shape, dtype }
-    }
-
-    /// Gives all elements of a row one value.
-    pub fn set_rows(&mut self, value: impl Fn(usize) -> f32) {
-        let width = self.width();
-        self.values.chunks_mut(width).enumerate().for_each(|(row, values)| values.fill(value(row)));
-    }
-
-    pub fn widened(&self) -> Vec<f64> {
-        self.values.iter().copied().map(f64::from).collect()
-    }
-}
-
-impl Problem {
-    pub fn full(lengths: &[usize], heads: Heads) -> Result<Self> {
-        Ok(Self::random(Documents::from_lengths(lengths)?, heads, 1))
-    }
-
-    pub fn causal(lengths: &[usize], heads: Heads) -> Result<Self> {
-        Ok(Self::full(lengths, heads)?.with_options(Config::causal))
-    }
-
-    /// Gives the documents new keys of their own, followed by `padding` rows of NaN.
-    pub fn with_keys(self, offsets: &[usize], padding: usize) -> Result<Self> {
-        let rows = offsets[offsets.len() - 1] + padding;
-        let keys = Documents::from_cu_seqlens(offsets)?.padded_to(rows)?;
-        let Operands { k, v, .. } =
-            Self::random(keys, self.heads(), self.operands.seed + 1).operands;
-        let documents = self.documents.with_keys(offsets, rows)?;
-        Ok(Self { documents, operands: Operands { k, v, ..self.operands }, ..self })
-    }
-
-    pub fn with_sinks(mut self) -> Self {
-        let shape = [self.heads().query, 1, 1];
-        self.operands.sinks = Some(Array::random(shape, DType::F32, &mut seeded(2)));
-        self
-    }
-
-    pub fn with_d_lse(mut self) -> Self {
-        let shape = [self.heads().query, self.documents.rows(), 1];
-        let mut d_lse = Array::random(shape, DType::F32, &mut seeded(self.operands.seed + 3));
-        let is_real = real_rows(&self.documents);
-        let padding =
-            d_lse.values.iter_mut().zip(is_real.iter().cycle()).filter(|(_, real)| !**real);
-        padding.for_each(|(value, _)| *value = f32::NAN);
-        self.operands.d_lse = Some(d_lse);
-        self
-    }
-
-    /// Makes each output the mean index of the keys that its query sees.
-    pub fn probe(mut self) -> Self {
-        self.operands.q.values.fill(0.0);
-        self.operands.v.set_rows(|row| row as f32);
-        self
-    }
 }

@@ -36,17 +36,13 @@ mod property;
 mod ranks;
 mod recipes;
 mod strides;
-#[path = "../../examples/support/mod.rs"]
-mod support;
-#[path = "../../examples/support/workloads.rs"]
-mod workloads;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::ValueEnum;
 use libtest_mimic::{Arguments, Trial};
-use support::backend::{Backend, is_simulated};
+use ringattn_support::backend::{Backend, is_simulated};
 
 /// Parts of the names of tests that would take the simulator hours.
 const TOO_LARGE_TO_SIMULATE: [&str; 2] = ["thousand_repeats", "past_2_31"];

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use rand::Rng;
 use ringattn::{Config, Documents, MaskRange, RangeKind, Sharding};
+use ringattn_support::ranks::Job;
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::ranks::Job;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite:

@@ -4,11 +4,11 @@ use anyhow::{Context, Result};
 use rand::seq::SliceRandom;
 use ringattn::reference::tolerance;
 use ringattn::{Config, DType, Strategy};
+use ringattn_support::expected::{NAMES, tensors};
 
 use crate::Suite;
 use crate::edges::LONG;
 use crate::harness::*;
-use crate::support::expected::{NAMES, tensors};
 
 pub fn register(suite: &mut Suite) {
     for (group, dim, dtype) in [

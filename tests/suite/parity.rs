@@ -1,12 +1,12 @@
 //! Agreement with PyTorch's float64 autograd.
 
 use anyhow::Result;
+use ringattn_support::expected::{NAMES, tensors};
+use ringattn_support::file::read_problem;
+use ringattn_support::parity::{CASES, expected, read_results};
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::expected::{NAMES, tensors};
-use crate::support::file::read_problem;
-use crate::support::parity::{CASES, expected, read_results};
 
 pub fn register(suite: &mut Suite) {
     for (name, bytes) in CASES {

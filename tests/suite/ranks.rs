@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use ringattn::{Config, DType, Documents, Strategy};
+use ringattn_support::expected::{NAMES, tensors};
+use ringattn_support::ranks::{download, widened};
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::expected::{NAMES, tensors};
-use crate::support::ranks::{download, widened};
 
 pub fn register(suite: &mut Suite) {
     for ranks in 1..=8 {
@@ -157,7 +157,7 @@ fn stale_layout(backend: Backend) -> Result<()> {
             attention.forward(&other_plan, &other.shard(rank)?.upload(device)?.inputs())?;
             let upstream = operands.upstream().context("no d_out")?;
             let gradients = attention.backward(plan, &operands.inputs(), &saved, upstream)?;
-            download(&saved, Some(&gradients), widened)
+            Ok(download(&saved, Some(&gradients), widened)?)
         })?;
         expected.check(&job.assemble(&shards, 0)?).with_context(|| format!("{setup:?}"))?;
     }

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use ringattn::reference::Results;
 use ringattn::{DType, Documents, Gradients, Inputs, Saved, Tensor};
+use ringattn_support::ranks::{download, widened};
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::ranks::{download, widened};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite: merge_of_two_sets_of_keys, backward_of_a_merge, merge_does_not_overflow, shifted_sparse_attention);

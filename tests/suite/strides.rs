@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use ringattn::half::bf16;
 use ringattn::{AsView, Device, Gradients, Inputs, Layout, Tensor, View, ViewMut};
+use ringattn_support::expected::from_tensors;
+use ringattn_support::ranks::{compute, widened};
 
 use crate::Suite;
 use crate::harness::*;
-use crate::support::expected::from_tensors;
-use crate::support::ranks::{compute, widened};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite: gaps_change_no_bit, fused_qkv);

@@ -5,6 +5,7 @@ mod groups;
 mod losses;
 mod recipes;
 
+use approx::assert_abs_diff_eq;
 use ringattn::train::{
     LossScale, Mesh, PaddingMask, Partition, Reduction, Sampler, Targets, sum_gradients,
 };
@@ -12,6 +13,7 @@ use ringattn::{
     Attention, Communicator, Config, Device, Documents, Error, Group, Inputs, Result, Sharding,
     Solo, Tensor, Threads, ViewMut,
 };
+use ringattn_support::errors::assert_refused;
 
 const IGNORE: i64 = -100;
 
@@ -28,12 +30,6 @@ fn causal() -> Config {
 }
 
 #[track_caller]
-fn assert_refused<T>(result: Result<T>, expected: &str) {
-    let message = result.err().expect("it was accepted").to_string();
-    assert!(message.contains(expected), "{message}");
-}
-
-#[track_caller]
 fn assert_close(found: f64, expected: f64) {
-    assert!((found - expected).abs() < 1e-6, "{found} is not {expected}");
+    assert_abs_diff_eq!(found, expected, epsilon = 1e-6);
 }

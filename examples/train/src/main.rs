@@ -6,8 +6,6 @@
 
 mod checkpoint;
 mod data;
-#[path = "../../support/exit.rs"]
-mod exit;
 mod launch;
 mod losses;
 mod model;
@@ -15,8 +13,6 @@ mod plot;
 #[cfg(test)]
 mod tests;
 mod trainer;
-#[path = "../../support/unfused.rs"]
-mod unfused;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -27,6 +23,7 @@ use candle_core::DType;
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
+use ringattn_support::errors::exit_code;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Task {
@@ -137,5 +134,5 @@ fn run(options: &Options) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    exit::report(run(&Options::parse()))
+    exit_code(run(&Options::parse()))
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use approx::{abs_diff_eq, assert_abs_diff_eq};
 use candle_core::Tensor;
 use clap::Parser;
 
@@ -32,15 +33,21 @@ fn assert_same(found: &[Step], expected: &[Step], case: &str) {
     assert_eq!(found.len(), expected.len());
     for (found, expected) in found.iter().zip(expected) {
         let case = format!("{case}, step {}", found.number);
-        assert!((found.loss - expected.loss).abs() <= 1e-4, "{case}: loss {}", found.loss);
+        assert!(
+            abs_diff_eq!(found.loss, expected.loss, epsilon = 1e-4),
+            "{case}: loss {}",
+            found.loss
+        );
         let norms = [found.gradient_norm, expected.gradient_norm];
-        assert!((norms[0] - norms[1]).abs() <= 1e-4 * norms[1], "{case}: norms {norms:?}");
+        assert!(
+            abs_diff_eq!(norms[0], norms[1], epsilon = 1e-4 * norms[1]),
+            "{case}: norms {norms:?}"
+        );
         assert!(found.gradients.keys().eq(expected.gradients.keys()), "{case}");
         for (name, gradient) in &expected.gradients {
             let (found, expected) = (values(&found.gradients[name]), values(gradient));
             let bound = 1e-4 * expected.iter().fold(0_f32, |most, value| most.max(value.abs()));
-            let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= bound;
-            assert!(found.iter().zip(&expected).all(is_close), "{case}: {name}");
+            assert!(abs_diff_eq!(found[..], expected[..], epsilon = bound), "{case}: {name}");
         }
     }
 }
@@ -97,7 +104,7 @@ fn ranks_without_labels_and_groups_without_samples_take_part() {
 fn half_precision_trains() {
     let [half, single] = ["f16", "f32"]
         .map(|dtype| train_on(TEXT, &format!("--tiny --steps 3 --ranks 2 --dtype {dtype}")));
-    assert!((half[2].loss - single[2].loss).abs() < 0.01);
+    assert_abs_diff_eq!(half[2].loss, single[2].loss, epsilon = 0.01);
 }
 
 #[cfg(feature = "candle-cuda")]
@@ -109,7 +116,7 @@ fn bf16_on_a_gpu_follows_the_cpu() {
             launch::train(&Options { gpus, ..options }, |step| Ok(step.loss)).unwrap()
         });
         assert!(
-            on_gpu[2] < on_gpu[0] && (on_gpu[2] - on_cpu[2]).abs() < 0.05,
+            on_gpu[2] < on_gpu[0] && abs_diff_eq!(on_gpu[2], on_cpu[2], epsilon = 0.05),
             "{task}: {on_gpu:?}"
         );
     }

@@ -10,11 +10,12 @@ use candle_nn::{AdamW, Optimizer};
 use ringattn::candle::{Inputs, Tape, sum_gradients};
 use ringattn::train::{LossScale, Mesh, Partition, Reduction, Targets};
 use ringattn::{Attention, Batch, Group, Plan, Sharding};
+use ringattn_support::unfused;
 
 use crate::checkpoint::Checkpoint;
 use crate::data::{Passage, Row};
 use crate::model::Llama;
-use crate::{Options, Task, losses, unfused};
+use crate::{Options, Task, losses};
 
 const MAX_GRADIENT_NORM: f64 = 1.0;
 

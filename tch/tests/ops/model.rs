@@ -102,7 +102,7 @@ fn on_ranks(ranks: usize, attend: Attend) -> Result<Vec<Steps>> {
 fn assert_same(found: &Steps, expected: &Steps) {
     assert!(expected[STEPS - 1].0 < expected[0].0 - 0.1, "the loss does not fall");
     for ((loss, gradients), (expected_loss, expected)) in found.iter().zip(expected) {
-        assert!((loss - expected_loss).abs() < 1e-5, "{loss} is not {expected_loss}");
+        approx::assert_abs_diff_eq!(loss, expected_loss, epsilon = 1e-5);
         gradients
             .iter()
             .zip(expected)

@@ -6,9 +6,9 @@ use ringattn::{
     Attention, Batch, Config, Gradients, Plan, Saved, Sharding, Strategy, Tensor, Threads,
 };
 
-use super::backend::Backend;
-use super::expected::from_tensors;
-use super::problem::{Array, Operands, Problem, real_rows};
+use crate::backend::Backend;
+use crate::expected::from_tensors;
+use crate::problem::{Array, Operands, Problem, real_rows};
 
 /// The sequences of a batch, which share the first one's config, sinks and seed.
 pub struct Job<'a> {
@@ -172,7 +172,7 @@ pub fn both_passes(
     attention: &Attention,
     plan: &Plan,
     operands: &Operands<Tensor>,
-) -> Result<(Saved, Option<Gradients>)> {
+) -> ringattn::Result<(Saved, Option<Gradients>)> {
     let inputs = operands.inputs();
     let saved = attention.forward(plan, &inputs)?;
     let backward = |upstream| attention.backward(plan, &inputs, &saved, upstream);
@@ -182,20 +182,26 @@ pub fn both_passes(
 
 /// Uploads the operands, runs [`both_passes`] and downloads the results.
 pub fn compute(attention: &Attention, plan: &Plan, operands: &Operands) -> Result<Results> {
-    let operands = operands.upload(attention.group().device())?;
-    let (saved, gradients) = both_passes(attention, plan, &operands)?;
-    download(&saved, gradients.as_ref(), widened)
+    Ok(operands.upload(attention.group().device())?.run(attention, plan)?)
 }
 
-pub fn widened(tensor: &Tensor) -> Result<Vec<f64>> {
+impl Operands<Tensor> {
+    /// Runs [`both_passes`] and downloads the results.
+    pub fn run(&self, attention: &Attention, plan: &Plan) -> ringattn::Result<Results> {
+        let (saved, gradients) = both_passes(attention, plan, self)?;
+        download(&saved, gradients.as_ref(), widened)
+    }
+}
+
+pub fn widened(tensor: &Tensor) -> ringattn::Result<Vec<f64>> {
     Ok(tensor.to_f32()?.into_iter().map(f64::from).collect())
 }
 
-pub fn download<T>(
+pub fn download<T, E>(
     saved: &Saved<T>,
     gradients: Option<&Gradients<T>>,
-    read: impl Fn(&T) -> Result<Vec<f64>>,
-) -> Result<Results> {
+    read: impl Fn(&T) -> Result<Vec<f64>, E>,
+) -> Result<Results, E> {
     let optional = |tensor: Option<&T>| tensor.map_or(Ok(Vec::new()), &read);
     Ok(from_tensors([
         read(&saved.out)?,

@@ -1,7 +1,5 @@
 //! Reads a file of workloads, such as `benches/workloads.json`.
 
-#![allow(dead_code, reason = "each program that includes this module uses a part of it")]
-
 use std::num::NonZero;
 use std::path::Path;
 
@@ -83,11 +81,25 @@ fn one_rank() -> usize {
 }
 
 impl Workloads {
+    /// Those of `benches/workloads.json`, embedded so that a bundled program runs anywhere.
+    pub fn standard() -> Self {
+        Self::parse(include_str!("../../benches/workloads.json")).expect("the file is valid")
+    }
+
+    pub fn parse(json: &str) -> anyhow::Result<Self> {
+        Ok(serde_json::from_str(json)?)
+    }
+
     pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Self> {
         let path = path.as_ref();
-        let parse = || anyhow::Ok(serde_json::from_slice(&std::fs::read(path)?)?);
+        let parse = || Self::parse(&std::fs::read_to_string(path)?);
         parse().with_context(|| format!("cannot read workloads from {}", path.display()))
     }
+}
+
+pub fn named<'a>(workloads: &'a [Workload], name: &str) -> anyhow::Result<&'a Workload> {
+    let found = workloads.iter().find(|workload| workload.name == name);
+    found.with_context(|| format!("no workload is named {name}"))
 }
 
 impl Workload {

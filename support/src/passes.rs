@@ -1,12 +1,10 @@
 //! Both passes of a workload, ready to be run again and again.
 
-#![allow(dead_code, reason = "each program that includes this module uses a part of it")]
-
 use anyhow::{Context, Result};
 use ringattn::{Attention, DType, Device, Documents, Gradients, Plan, Saved, Solo, Tensor};
 
-use crate::support::problem::{Array, Heads, Operands, Problem};
-use crate::support::ranks::both_passes;
+use crate::problem::{Array, Heads, Operands, Problem};
+use crate::ranks::both_passes;
 use crate::workloads::Workload;
 
 /// N(0, 1) tensors with `workload`'s heads and options.

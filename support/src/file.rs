@@ -10,7 +10,7 @@ use ringattn::{Config, DType, Documents, MaskRange, RangeKind};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::problem::{Array, Heads, Operands, Problem};
+use crate::problem::{Array, Heads, Operands, Problem};
 
 /// The tensors that have not been taken yet.
 pub struct File<'a>(BTreeMap<String, TensorView<'a>>);

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ringattn::reference::{Reference, Results, largest_error, tolerance};
 
-use super::problem::{Problem, real_rows};
+use crate::problem::{Problem, real_rows};
 
 /// The names of the results, in the order of [`tensors`].
 pub const NAMES: [&str; 7] = ["out", "lse", "d_q", "d_k", "d_v", "d_sinks", "max_logit"];
@@ -24,9 +24,17 @@ pub fn from_tensors(tensors: [Vec<f64>; 7]) -> Results {
     results
 }
 
+/// The L2 norm of the error over that of `exact`.
+pub fn relative_error(actual: &[f64], exact: &[f64]) -> f64 {
+    assert_eq!(actual.len(), exact.len());
+    let squares = actual.iter().zip(exact).map(|(actual, exact)| (actual - exact).powi(2));
+    (squares.sum::<f64>() / exact.iter().map(|exact| exact.powi(2)).sum::<f64>()).sqrt()
+}
+
 pub struct Expected {
+    /// The results in float64.
     pub exact: Results,
-    /// Those of unfused attention in the problem's type.
+    /// The results of unfused attention in the problem's type, whose error sets the tolerances.
     pub plain: Results,
     /// In the order of [`NAMES`].
     pub tolerances: [f64; 7],
@@ -48,18 +56,11 @@ impl Expected {
         Ok(Self { exact, plain, tolerances })
     }
 
-    /// The name, largest error and tolerance of each result.
-    pub fn errors(&self, actual: &Results) -> [(&'static str, f64, f64); 7] {
-        let (actual, exact) = (tensors(actual), tensors(&self.exact));
-        std::array::from_fn(|at| {
-            (NAMES[at], largest_error(actual[at], exact[at]), self.tolerances[at])
-        })
-    }
-
     pub fn check(&self, actual: &Results) -> Result<()> {
-        for (at, (name, error, tolerance)) in self.errors(actual).into_iter().enumerate() {
+        for (at, (name, tolerance)) in NAMES.into_iter().zip(self.tolerances).enumerate() {
             let (actual, exact) = (tensors(actual)[at], tensors(&self.exact)[at]);
             ensure!(actual.len() == exact.len(), "{name} has {} elements", actual.len());
+            let error = largest_error(actual, exact);
             if error > tolerance {
                 let is_wrong = |&at: &usize| largest_error(&[actual[at]], &[exact[at]]) > tolerance;
                 let wrong = Vec::from_iter((0..exact.len()).filter(is_wrong));

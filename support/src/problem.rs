@@ -73,6 +73,20 @@ impl Array {
         Self { values: values.map(round).collect(), shape, dtype }
     }
 
+    pub fn filled(shape: [usize; 3], dtype: DType, value: f32) -> Self {
+        Self { values: vec![value; shape.iter().product()], shape, dtype }
+    }
+
+    /// Gives all elements of a row one value.
+    pub fn set_rows(&mut self, value: impl Fn(usize) -> f32) {
+        let width = self.width();
+        self.values.chunks_mut(width).enumerate().for_each(|(row, values)| values.fill(value(row)));
+    }
+
+    pub fn widened(&self) -> Vec<f64> {
+        self.values.iter().copied().map(f64::from).collect()
+    }
+
     /// The elements of one row.
     pub fn width(&self) -> usize {
         self.shape[1] * self.shape[2]
@@ -100,6 +114,14 @@ impl<T> Operands<T> {
     }
 }
 
+impl Operands<Tensor> {
+    /// Random bf16 tensors of `rows` rows, for a test that makes its own plan.
+    pub fn random(device: &Device, rows: usize, [heads, kv_heads, dim]: [usize; 3]) -> Self {
+        let problem = Problem::full(&[rows], Heads::new(heads, kv_heads, dim));
+        problem.and_then(|problem| problem.operands.upload(device)).expect("the sizes are valid")
+    }
+}
+
 impl Operands {
     pub fn upload(&self, device: &Device) -> ringattn::Result<Operands<Tensor>> {
         self.try_map(|array| array.upload(device))
@@ -117,6 +139,10 @@ impl<T: AsView> Operands<T> {
     }
 }
 
+pub fn seeded(seed: u64) -> ChaCha8Rng {
+    ChaCha8Rng::seed_from_u64(seed)
+}
+
 /// Whether each row is in a document.
 pub fn real_rows(documents: &Documents) -> Vec<bool> {
     let mut is_real = vec![false; documents.rows()];
@@ -129,7 +155,7 @@ pub fn real_rows(documents: &Documents) -> Vec<bool> {
 impl Problem {
     /// Full attention over random values, with NaN in the padding.
     pub fn random(documents: Documents, heads: Heads, seed: u64) -> Self {
-        let (mut random, is_real) = (ChaCha8Rng::seed_from_u64(seed), real_rows(&documents));
+        let (mut random, is_real) = (seeded(seed), real_rows(&documents));
         let mut array = |count: usize, dim: usize| {
             let mut array = Array::random([documents.rows(), count, dim], heads.dtype, &mut random);
             let rows = array.values.chunks_mut(count * dim).zip(&is_real);
@@ -146,6 +172,48 @@ impl Problem {
             seed,
         };
         Self { documents, config: heads.config(), operands }
+    }
+
+    pub fn full(lengths: &[usize], heads: Heads) -> ringattn::Result<Self> {
+        Ok(Self::random(Documents::from_lengths(lengths)?, heads, 1))
+    }
+
+    pub fn causal(lengths: &[usize], heads: Heads) -> ringattn::Result<Self> {
+        Ok(Self::full(lengths, heads)?.with_options(Config::causal))
+    }
+
+    /// Gives the documents new keys of their own, followed by `padding` rows of NaN.
+    pub fn with_keys(self, offsets: &[usize], padding: usize) -> ringattn::Result<Self> {
+        let rows = offsets[offsets.len() - 1] + padding;
+        let keys = Documents::from_cu_seqlens(offsets)?.padded_to(rows)?;
+        let Operands { k, v, .. } =
+            Self::random(keys, self.heads(), self.operands.seed + 1).operands;
+        let documents = self.documents.with_keys(offsets, rows)?;
+        Ok(Self { documents, operands: Operands { k, v, ..self.operands }, ..self })
+    }
+
+    pub fn with_sinks(mut self) -> Self {
+        let shape = [self.heads().query, 1, 1];
+        self.operands.sinks = Some(Array::random(shape, DType::F32, &mut seeded(2)));
+        self
+    }
+
+    pub fn with_d_lse(mut self) -> Self {
+        let shape = [self.heads().query, self.documents.rows(), 1];
+        let mut d_lse = Array::random(shape, DType::F32, &mut seeded(self.operands.seed + 3));
+        let is_real = real_rows(&self.documents);
+        let padding =
+            d_lse.values.iter_mut().zip(is_real.iter().cycle()).filter(|(_, real)| !**real);
+        padding.for_each(|(value, _)| *value = f32::NAN);
+        self.operands.d_lse = Some(d_lse);
+        self
+    }
+
+    /// Makes each output the mean index of the keys that its query sees.
+    pub fn probe(mut self) -> Self {
+        self.operands.q.values.fill(0.0);
+        self.operands.v.set_rows(|row| row as f32);
+        self
     }
 
     pub fn with_options(self, options: impl FnOnce(Config) -> Config) -> Self {

@@ -1,7 +1,5 @@
 //! One rank of a group whose other ranks do not exist.
 
-#![allow(dead_code, reason = "each program that includes this module uses a part of it")]
-
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -11,7 +9,7 @@ use ringattn::{
     Attention, Communicator, DType, Device, Exchange, Plan, Result, Sharding, Strategy,
 };
 
-use crate::support::problem::Array;
+use crate::problem::Array;
 use crate::workloads::Workload;
 
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use ringattn::cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
 use ringattn::cudarc::driver::{CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg};
 use ringattn::cudarc::nvrtc::Ptx;
 
-use crate::support::backend::{Backend, new_stream};
+use crate::backend::{Backend, new_stream};
 
 /// More than any GPU's L2 cache.
 const FLUSH_BYTES: usize = 128 << 20;

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use ringattn::reference::Results;
 
-use super::expected::{Expected, NAMES, from_tensors};
-use super::file::File;
-use super::problem::Problem;
+use crate::expected::{Expected, NAMES, from_tensors};
+use crate::file::File;
+use crate::problem::Problem;
 
 macro_rules! embed {
     ($($name:literal),*) => {
