@@ -111,7 +111,7 @@ fn compare_with_one_rank(attention: &Attention) -> Result<()> {
 
 fn survive(attention: &Attention, victim: usize) -> Result<()> {
     let group = attention.group();
-    // Nobody is still checking when the victim goes, and all then wait for it on the GPU.
+    // The first sum lets all ranks finish their checks. They wait in the second when the victim dies.
     let outcome = group.sum_scalars(&mut [0.0]).and_then(|()| {
         if group.rank() == victim {
             std::thread::sleep(Duration::from_secs(1));
@@ -145,7 +145,7 @@ fn stall(group: &Group, world: &Nccl, victim: usize) -> Result<()> {
 
 fn start_ranks(ranks: usize, options: &Options) -> Result<()> {
     options.check(ranks)?;
-    // Fails once, here, where every rank would.
+    // Without a GPU this gives one error, and not one from each rank.
     Device::cuda(0)?;
     let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let start = |rank: usize| {

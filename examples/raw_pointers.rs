@@ -9,7 +9,7 @@ use ringattn::{
     ViewMut,
 };
 
-/// A framework's f32 tensor, of which only what the framework would tell is used.
+/// Stands in for a framework's f32 tensor.
 struct Foreign {
     data: Vec<f32>,
     shape: [usize; 3],

@@ -39,7 +39,7 @@ struct Options {
     #[arg(long, value_name = "NAME", num_args = 1..)]
     only: Vec<String>,
     /// After each check, prints "checked" and waits for a line of input. Several processes can then
-    /// prepare side by side, and time in turn.
+    /// prepare side by side, and time one after another.
     #[arg(long)]
     wait: bool,
     /// Times one call of each pass on zeros, with no check. scripts/estimate runs this on the
@@ -104,7 +104,7 @@ fn score(
     check_samples(&passes.problem, &download(&passes)?)?;
     if wait {
         println!("checked");
-        std::io::stdin().lines().next().context("the input ended before the turn to time")??;
+        std::io::stdin().lines().next().context("the input ended before the signal to time")??;
     }
 
     let runs = WARM_UP_RUNS + TIMED_RUNS;
@@ -114,7 +114,7 @@ fn score(
         .map(|mut times| *times[WARM_UP_RUNS..].select_nth_unstable(TIMED_RUNS / 2).1))
 }
 
-/// The simulator's times repeat, and each call takes it seconds.
+/// Times each pass once: the simulator gives the same time on every call, and takes seconds for one.
 fn estimate(
     workload: &Workload,
     rank: usize,

@@ -115,7 +115,7 @@ class Kernel:
 
 
 def reach(start: int, edges: list[list[int]], region: set[int]) -> set[int]:
-    """What one step or more leads to from `start`, without leaving `region`."""
+    """The instructions that control can reach after `start`, without leaving `region`."""
     seen, pending = set(), list(edges[start])
     while pending:
         i = pending.pop()
@@ -157,7 +157,7 @@ def register_shortage(kernel: Kernel) -> Iterator[str]:
         yield "it does not redistribute a known number of registers"
         return
     warpgroups, at_launch = int(threads[1], 16) // 128, int(registers[1])
-    # Each request has a warpgroup, and the others want no less than the smallest that grows.
+    # One warpgroup makes each request. Any other asks for at least the smallest of the increases.
     wanted = sum(requests) + (warpgroups - len(requests)) * min(grown)
     if wanted > warpgroups * at_launch:
         yield f"{warpgroups} warpgroups want {wanted} registers, but start with {at_launch} each"

@@ -124,7 +124,7 @@ pub fn enqueuing(criterion: &mut Criterion, workloads: &Workloads) -> Result<()>
     Ok(())
 }
 
-/// Leaves out waiting for the device, and dropping the results.
+/// The total time of `runs` calls, without that of waiting for the device or dropping the results.
 fn host_time<T>(
     device: &Device,
     runs: usize,

@@ -32,7 +32,7 @@ pub fn on_gpu(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
     Ok(())
 }
 
-/// Under balanced sharding and the ring. Packing, unpacking and summing rows are timed too.
+/// Each rank's share of a ring with balanced sharding. Packing, unpacking and summing rows are timed too.
 pub fn shares(criterion: &mut Criterion, workloads: &Workloads) -> Result<()> {
     let Some((device, mut stopwatch)) = open(Backend::Cuda, "share") else { return Ok(()) };
     let mut group = group(criterion, "share");

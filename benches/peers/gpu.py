@@ -1,4 +1,4 @@
-"""Times other libraries on the kernel workloads, and with --ours this crate in turn with them.
+"""Times other libraries on the kernel workloads, and with --ours this crate as well.
 
 A library that fails, or whose results differ from the first one's, gets its reason and no time.
 One that is not installed stops the run before anything is timed.
@@ -47,7 +47,7 @@ def prepare(problem: Problem, without: list[str]) -> dict[str, Passes | str]:
 
 
 class Ours:
-    """The scoreboard on one workload. It draws and checks at once, and times when it is told to."""
+    """The scoreboard on one workload. It checks its results at once, and times when told to."""
 
     def __init__(self, scoreboard: Path, workloads: Path, name: str) -> None:
         self.name, self.folder = name, tempfile.TemporaryDirectory()
@@ -72,7 +72,7 @@ def measure(
     workload: Workload,
     arguments: argparse.Namespace,
     prepared_everywhere: Barrier,
-    turn: AbstractContextManager[object],
+    gpu_lock: AbstractContextManager[object],
 ) -> tuple[Scores, Scores | None]:
     """Compiles and checks beside the other workloads, then times with the GPU to itself."""
     try:
@@ -86,7 +86,7 @@ def measure(
         prepared_everywhere.abort()
         raise
     prepared_everywhere.wait()
-    with turn:
+    with gpu_lock:
         peers: Scores = {}
         for name, passes in prepared.items():
             if isinstance(passes, str):

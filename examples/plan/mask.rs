@@ -18,7 +18,7 @@ pub struct MaskOptions {
     /// Keys that a query sees on each side. It is then not causal.
     #[arg(long, value_name = "KEYS", conflicts_with_all = ["workloads", "sliding_window"])]
     symmetric_window: Option<usize>,
-    /// Leading tokens that windows do not bind.
+    /// Leading tokens that see, and are seen, in spite of a window.
     #[arg(long, value_name = "TOKENS", conflicts_with = "workloads")]
     global_tokens: Option<usize>,
     /// Causal from block to block, with blocks of this size.
@@ -91,7 +91,7 @@ impl MaskOptions {
 pub fn picture(documents: &Documents, config: &Config) -> Result<String> {
     let tokens = documents.rows().div_ceil(SIDE).max(1);
     let side = documents.rows().div_ceil(tokens);
-    // With a rank for each line, the keys that it needs are those that the line's queries see.
+    // Each line of the picture gets a rank of its own, which needs just the keys that the line sees.
     let owners = Vec::from_iter((0..documents.rows()).map(|row| row / tokens));
     let sharding = Sharding::from_owners(documents, &owners, side.max(1))?;
     let schedule = Schedule::new(&sharding, &config.clone().strategy(Strategy::Ring))?;

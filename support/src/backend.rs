@@ -31,7 +31,7 @@ impl Backend {
 
     /// Lends `body` a device that nobody else is using.
     ///
-    /// A GPU's is kept for the next caller, unless `body` fails: opening one makes a memory pool,
+    /// A GPU device is kept for the next caller, unless `body` fails: opening one makes a memory pool,
     /// which costs more than most tests do.
     pub fn lend<T>(self, body: impl FnOnce(Device) -> anyhow::Result<T>) -> anyhow::Result<T> {
         static IDLE: Mutex<Vec<(Backend, Device)>> = Mutex::new(Vec::new());
@@ -44,7 +44,7 @@ impl Backend {
         Ok(result)
     }
 
-    /// For the two that are GPUs.
+    /// A device on `stream`, for `Cuda` and `CudaSm80`.
     pub fn open_on(self, stream: Arc<CudaStream>) -> anyhow::Result<Device> {
         Ok(match self {
             Self::CudaSm80 => Device::cuda_with_family(stream, Family::Sm80)?,
@@ -72,8 +72,8 @@ pub fn is_simulated(device: &Device) -> bool {
     device.name().starts_with("Simulated")
 }
 
-/// All streams share one `CudaContext`. The first stream of each waits for the whole GPU, which
-/// would break a graph capture on another thread.
+/// A new stream on the first GPU. All share one `CudaContext`, because cudarc waits for the whole GPU
+/// when it makes a context's first stream. That would break a graph capture on another thread.
 pub fn new_stream() -> anyhow::Result<Arc<CudaStream>> {
     static CONTEXT: OnceLock<Result<Arc<CudaContext>, String>> = OnceLock::new();
     let open = || {

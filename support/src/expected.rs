@@ -45,7 +45,7 @@ impl Expected {
         Self::of(problem, problem.reference())
     }
 
-    /// For a reference that knows more than the problem does, such as its place in a batch.
+    /// From a reference that the caller has adjusted, for instance to the problem's place in a batch.
     pub fn of(problem: &Problem, reference: Reference<'_, f32>) -> Result<Self> {
         let dtype = problem.heads().dtype;
         let (exact, plain) = (reference.all()?, reference.rounded_to(dtype).all()?);
@@ -81,8 +81,8 @@ impl Expected {
 
 /// A bound on the standard deviation of what rounding out adds to a sink's gradient.
 ///
-/// That gradient is a handful of sums that mostly cancel. So neither its size nor plain attention's
-/// error, which may be small by luck, says how far off it can rightly be.
+/// That gradient is one sum for each head, whose terms mostly cancel. So its size is no guide to its
+/// error, and neither is unfused attention's error, which in so few numbers may be small by luck.
 fn sink_noise(problem: &Problem, exact: &Results) -> f64 {
     let (Some(sinks), Some(d_out)) = (&problem.operands.sinks, &problem.operands.d_out) else {
         return 0.0;

@@ -136,7 +136,7 @@ impl<'a> File<'a> {
         ranges.collect::<Result<_>>().map(Some)
     }
 
-    /// Each axis has a name and, if that is known, a size.
+    /// Takes a tensor and checks its shape. Each axis has a name and, if that is known, a size.
     fn take(
         &mut self,
         name: &str,
@@ -157,7 +157,7 @@ impl<'a> File<'a> {
         Ok(Some(tensor))
     }
 
-    /// Takes a tensor of up to three axes, each with a name and, if that is known, a size.
+    /// As `take`, for a tensor of floats with up to three axes.
     pub fn floats(&mut self, name: &str, axes: &[(&str, Option<usize>)]) -> Result<Option<Array>> {
         let Some(tensor) = self.take(name, axes)? else { return Ok(None) };
         let (dtype, values) = match tensor.dtype() {

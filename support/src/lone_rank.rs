@@ -12,11 +12,12 @@ use ringattn::{
 use crate::problem::Array;
 use crate::workloads::Workload;
 
+/// What the rank receives from its absent peers.
 #[derive(Clone, Copy)]
 pub enum Replies {
     /// Each peer sends what it was sent, so all agree on a plan.
     Echo,
-    /// N(0, 1) values. A GPU draws less power on zeros, and so runs faster than it would in earnest.
+    /// N(0, 1) values. A GPU draws less power on zeros, and so runs faster than on real data.
     Noise,
     /// The buffers keep what they hold, at no cost.
     Nothing,

@@ -28,7 +28,7 @@ pub struct Passes {
 }
 
 impl Passes {
-    /// On a single rank.
+    /// Plans `workload` on a single rank, and runs both passes once.
     pub fn alone(device: &Device, workload: &Workload, dtype: DType) -> Result<Self> {
         let (documents, attention) = (workload.documents()?, Attention::new(device.clone(), Solo)?);
         let plan = attention.plan(&documents, &workload.config())?;

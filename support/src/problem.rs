@@ -216,6 +216,7 @@ impl Problem {
         self
     }
 
+    /// Changes the config.
     pub fn with_options(self, options: impl FnOnce(Config) -> Config) -> Self {
         Self { config: options(self.config), ..self }
     }

@@ -31,7 +31,7 @@ pub struct Origin {
     row: usize,
 }
 
-/// Overrides the automatic choices that are given.
+/// Sets the strategy and `heads_k_stride`, each only if it is given.
 pub fn steer(config: &Config, strategy: Option<Strategy>, stride: Option<usize>) -> Config {
     config
         .clone()
@@ -153,7 +153,7 @@ fn pick_rows(sequences: &[&Array], origins: &[Option<Origin>]) -> Array {
     Array { values, shape: [origins.len(), heads, dim], dtype }
 }
 
-/// For `[heads, rows]` statistics.
+/// As `pick_rows`, for `[heads, rows]` statistics.
 fn pick_columns(sequences: &[&Array], origins: &[Option<Origin>]) -> Array {
     let &Array { shape: [heads, ..], dtype, .. } = sequences[0];
     let value = |head: usize, Origin { sequence, row }| {

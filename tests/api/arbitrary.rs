@@ -43,7 +43,7 @@ struct Request {
     floats: [Option<f32>; 3],
     ranks: usize,
     strategy: Option<usize>,
-    /// What the tensors' rows are off by.
+    /// How far the tensors' number of rows is from the plan's.
     extra_rows: usize,
 }
 

@@ -114,7 +114,7 @@ fn a_plan_reports_the_stride_in_use() -> Result<()> {
         })
     };
     assert_eq!(in_use(&[16], 2, Strategy::Ring, 2)?, [2, 2]);
-    // With nothing to exchange there are no chunks.
+    // A rank with nothing to exchange takes all its heads at once.
     assert_eq!(in_use(&[16], 1, Strategy::Ring, 2)?, [8]);
     assert_eq!(in_use(&[8, 8], 2, Strategy::Ring, 2)?, [8, 8]);
     assert_eq!(in_use(&[16], 3, Strategy::Ulysses, 8)?, [2, 3, 3]);

@@ -17,7 +17,8 @@ fn peak_bytes<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<usize, Error
     outcome.map(|_| bytes)
 }
 
-/// A rank's mean peak for `prompts` prompts whose children take turns, with token i on rank i mod 8.
+/// The most bytes that planning holds, as a mean over 8 ranks. The children of `prompts` prompts
+/// alternate, and token i is on rank i mod 8.
 fn striped_peak(
     open: fn() -> ringattn::Device,
     config: &Config,

@@ -75,7 +75,7 @@ fn random_packs_are_even_under_any_mix_of_layers() {
 fn named_and_sparse_masks_are_even() -> Result<()> {
     let causal = Config::new(32, 8, 128).causal();
     let long = Documents::from_lengths(&[32_768])?;
-    // All the work lies in a few rows, which no sharding that is blind to it spreads.
+    // All the work lies in a few rows, so only a sharding that reads the mask can spread it.
     let lopsided =
         [1000..3000, 20_000..20_500].map(|rows| MaskRange::new(rows, 0..32_768, RangeKind::Full));
     let mut cases = vec![

@@ -102,7 +102,7 @@ fn the_remainder_reaches_the_backward_pass_and_a_replay() -> Result<()> {
 #[test]
 fn half_precision() -> Result<()> {
     let (attention, plan) = planned(&config())?;
-    // Two roundings of values below 2, at 8 and at 11 bits.
+    // The bounds allow two roundings of a value below 2, to bf16's 8 bits or f16's 11.
     for (dtype, bound) in [(DType::BF16, 2e-2), (DType::F16, 2e-3)] {
         let narrow = |x: Tensor| {
             Var::from_tensor(&x.detach().to_dtype(dtype).unwrap()).unwrap().into_inner()

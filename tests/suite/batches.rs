@@ -13,7 +13,7 @@ pub fn register(suite: &mut Suite) {
 
 const HEADS: Heads = Heads::new(4, 2, 16);
 
-/// Dropout ties each row to its place in the batch.
+/// One row of a batch. It has dropout, so that its results depend on its place in the batch.
 fn row(lengths: &[usize], padding: usize) -> Result<Problem> {
     let tokens: usize = lengths.iter().sum();
     let documents = Documents::from_lengths(lengths)?.padded_to(tokens + padding)?;
@@ -37,7 +37,7 @@ fn check_batch(
             earlier.fold(row.reference(), |reference, row| reference.after(&row.documents));
         expected.push(Expected::of(row, reference)?);
     }
-    // The sinks belong to the whole batch, whose rows err independently.
+    // The sinks' gradient is a sum over the rows, whose errors are independent.
     let of_head = |head| expected.iter().map(|row| row.exact.d_sinks[head]).sum();
     let d_sinks = Vec::from_iter((0..HEADS.query).map(of_head));
     let tolerance = expected.iter().map(|row| row.tolerances[5].powi(2)).sum::<f64>().sqrt();

@@ -106,7 +106,7 @@ fn gather_and_its_adjoint(backend: Backend) -> Result<()> {
     Ok(())
 }
 
-/// Both directions only move values, so a right inverse is the adjoint too.
+/// Both directions only move values. So if each undoes the other, each is the other's adjoint too.
 fn all_to_all_and_its_adjoint(backend: Backend) -> Result<()> {
     let documents =
         Documents::from_lengths(&[20, 2, 9])?.with_seqused(&[17, 0, 9])?.padded_to(33)?;

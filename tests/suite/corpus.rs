@@ -11,16 +11,17 @@ use crate::harness::*;
 
 #[derive(Clone, Debug, Default)]
 pub struct Document {
-    /// Of its queries and of its keys.
+    /// The number of its queries, and of its keys. `side` indexes such pairs.
     pub lengths: [usize; 2],
     pub parent: Option<usize>,
     /// The length of its prefix-LM prefix.
     pub open: usize,
     /// Whether it is a noised copy of its parent.
     pub is_copy: bool,
-    /// Rows count from the document's first, here and below.
+    /// Here and in `ranges`, rows count from the document's first.
     pub bidirectional: Vec<Range<usize>>,
-    /// Each with the document of its keys. All documents of a corpus have a list, or none has.
+    /// Each range comes with the index of the document that has its keys. Either all documents of a
+    /// corpus have such a list, or none has.
     pub ranges: Option<Vec<(MaskRange, usize)>>,
 }
 
@@ -28,7 +29,7 @@ pub struct Document {
 pub struct Corpus {
     pub documents: Vec<Document>,
     has_own_keys: bool,
-    /// All of them, in order and without padding.
+    /// The problem that has all the documents in order, and no padding.
     pub tight: Problem,
 }
 
@@ -75,7 +76,7 @@ impl Corpus {
         Vec::from_iter(ancestors).into_iter().rev().collect()
     }
 
-    /// In the tight problem.
+    /// The document's rows of queries or of keys in the tight problem.
     pub fn rows_of(&self, document: usize, side: usize) -> Range<usize> {
         let start = self.documents[..document].iter().map(|one| one.lengths[side]).sum();
         start..start + self.documents[document].lengths[side]
@@ -172,7 +173,7 @@ impl Corpus {
 }
 
 impl Pack {
-    /// The tight problem's results at this pack's rows, with those of padding between them.
+    /// Rearranges the tight problem's results as this pack's, with 0 or -inf in the padding.
     pub fn rows_of(&self, tight: &Results) -> Results {
         let ([queries, keys], Operands { q, k, v, .. }) = (&self.sources, &self.problem.operands);
         let (heads, none) = (q.shape[1], f64::NEG_INFINITY);

@@ -72,13 +72,13 @@ fn check_halfway(backend: Backend, heads: Heads, keys: usize) -> Result<()> {
 fn two_values_one_step_apart(backend: Backend) -> Result<()> {
     for (dtype, dim) in [(DType::Bf16, 8), (DType::F16, 128), (DType::Bf16, 256)] {
         let heads = Heads { dtype, ..Heads::new(1, 1, dim) };
-        // The keys of the second do not fit one tile, so delta comes from out and its remainder.
+        // 512 keys do not fit one tile, so delta comes from out and its remainder.
         [2, 512].into_iter().try_for_each(|keys| check_halfway(backend, heads, keys))?;
     }
     Ok(())
 }
 
-/// dS is 0, although out is no number of its type.
+/// With one key dS is 0, although dropout scales out to a value that its type must round.
 fn one_key_under_dropout(backend: Backend) -> Result<()> {
     for dim in [24, 256] {
         let problem = Problem::full(&[1; 12], Heads::new(2, 1, dim))?

@@ -18,7 +18,8 @@ pub struct Draw {
 }
 
 impl Draw {
-    /// Tries `property` on the first seeds: fewer on the emulator, and more elsewhere.
+    /// Tries `property` on a random case for each of the first `emulated` seeds on the emulator, and
+    /// the first `elsewhere` on any other device.
     pub fn each(
         backend: Backend,
         seeds: impl Iterator<Item = u64>,
@@ -52,7 +53,7 @@ impl Draw {
         *choices.choose(&mut self.random).expect("there are choices")
     }
 
-    /// As often tiny as it is past a tile.
+    /// Tiny lengths are about as likely as ones that exceed a tile.
     fn length(&mut self) -> usize {
         let most = self.one_of(&[2, 20, 70, 300]);
         self.random.random_range(0..=most)
@@ -104,7 +105,7 @@ impl Draw {
         documents
     }
 
-    /// For the last of `documents`.
+    /// Random ranges for the last of `documents`.
     fn ranges(&mut self, documents: &[Document]) -> Vec<(MaskRange, usize)> {
         use RangeKind::*;
         let own = documents.len() - 1;

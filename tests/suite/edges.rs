@@ -125,7 +125,7 @@ fn many_documents(backend: Backend, count: usize, length: usize, heads: Heads) -
     let (many, one) = (scratch(&vec![length; count])?, scratch(&[count * length])?);
     ensure!(many <= one, "{many} bytes of scratch, where one document needs {one}");
 
-    // Each document takes a tile of its own, and a millisecond or more of a GPU's stand-in.
+    // Each document takes a tile of its own, and a millisecond or more to emulate or simulate.
     let is_slow = backend.is_emulated() || is_simulated(attention.group().device());
     let count = if is_slow { count / 64 } else { count };
     check(backend, &Problem::causal(&vec![length; count], heads)?).map(drop)

@@ -99,7 +99,7 @@ impl Gpu {
         self.launch("late_copy", [to, from], 200_000_000, one_thread)
     }
 
-    /// Changes `flag`, a single f32, from 0 if the tensors' bits differ.
+    /// Makes `flag`, a single f32, nonzero if the tensors' bits differ.
     fn compare(&self, tensors: [&Tensor; 2], flag: &mut Tensor) -> Result<()> {
         self.launch("compare", tensors, flag.address(), LaunchConfig::for_num_elems)
     }

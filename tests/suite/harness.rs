@@ -1,4 +1,4 @@
-//! Runs problems under suspicion: into poisoned buffers, and with the padding checked.
+//! Runs problems so that a missing write shows: outputs start as NaN, and padding is checked.
 
 use anyhow::{Context, Result, ensure};
 use rand::Rng;
@@ -39,7 +39,7 @@ pub struct Setup {
     pub strategy: Option<Strategy>,
     pub heads_k_stride: Option<usize>,
     pub spacing: Spacing,
-    /// Runs after the first, which must give its bits.
+    /// How many more runs follow the first. Each must give the same bits.
     pub repeats: usize,
 }
 
@@ -132,7 +132,7 @@ impl Setup {
     }
 }
 
-/// Compares one rank with the reference.
+/// Runs `problem` on one rank, and compares it with the reference.
 pub fn check(backend: Backend, problem: &Problem) -> Result<Results> {
     SOLO.check(backend, problem, &Expected::new(problem)?)
 }
@@ -141,8 +141,8 @@ pub fn solo(backend: Backend) -> Result<Attention> {
     Ok(Attention::new(backend.open()?, Solo)?)
 }
 
-/// Holds LSE to f32, so that it shows one missing key among thousands. Not for a softcap, which a
-/// GPU computes with a quick tanh.
+/// Tightens LSE's tolerance to that of f32, so that one missing key among thousands shows. It does
+/// not suit a softcap, which a GPU computes with an approximate tanh.
 pub fn with_exact_lse(mut expected: Expected) -> Expected {
     expected.tolerances[1] = tolerance(&expected.exact.lse, &expected.exact.lse, DType::F32);
     expected

@@ -120,7 +120,7 @@ fn any_bad_sample(backend: Backend) -> Result<()> {
     })
 }
 
-/// Each list of documents gets the bits of out and LSE that they have in the tight problem.
+/// Packs the documents in each of `orders`. Their out and LSE must have the tight problem's bits.
 fn check_packings(
     backend: Backend,
     setup: Setup,

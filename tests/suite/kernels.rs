@@ -43,7 +43,8 @@ pub fn register(suite: &mut Suite) {
     );
 }
 
-/// Query tiles with one, two and three contributors, and first steps of every width.
+/// Lengths at which one, two or three items of keys add to a tile's dQ, and at which an item's first
+/// step has every width.
 const MIXED: [usize; 4] = [150, 5, 30, 270];
 
 fn plain(backend: Backend, heads: Heads) -> Result<()> {
@@ -55,13 +56,14 @@ fn general(backend: Backend, heads: Heads) -> Result<()> {
     check(backend, &Problem::causal(&MIXED, heads)?.with_options(options)).map(drop)
 }
 
-/// On sm_90 it has a forward kernel of its own, and backward steps that meet either half of the keys.
+/// On sm_90 a narrow window has a forward kernel of its own, and some of its backward steps meet
+/// only one half of an item's keys.
 fn narrow_window(backend: Backend, heads: Heads) -> Result<()> {
     let problem = Problem::causal(&MIXED, Heads { query: 4, ..heads })?.with_sinks();
     check(backend, &problem.with_options(|config| config.window_left(99))).map(drop)
 }
 
-/// On sm_80 it takes the split backward pass, up to head dim 256.
+/// Few queries over many keys make sm_80 take the split backward pass, up to head dim 256.
 fn few_queries(backend: Backend, heads: Heads) -> Result<()> {
     let problem = Problem::causal(&[70], Heads { query: 1, ..heads })?;
     check(backend, &problem.with_keys(&[0, 900], 0)?).map(drop)
@@ -78,9 +80,9 @@ fn blind_tiles(backend: Backend, heads: Heads) -> Result<()> {
     check(backend, &problem.with_keys(&[0, 400], 0)?).map(drop)
 }
 
-/// The last rank has nine queries of a long document. On sm_80 its own block is fused where it can
-/// be, and hands its sums to a split one. The first rank has few keys of it, and both its blocks are
-/// fused.
+/// A rank of a ring computes one block of keys after another, and sm_80 chooses the fused or the split
+/// backward pass for each. The last rank has nine queries of a long document, so a split pass
+/// continues the sums of a fused one. The first rank has few keys of it, and both its passes are fused.
 fn several_blocks(backend: Backend, heads: Heads) -> Result<()> {
     let problem =
         Problem::full(&[200, 80, 80, 40, 409, 130, 130, 131], Heads { query: 1, ..heads })?;
@@ -88,7 +90,7 @@ fn several_blocks(backend: Backend, heads: Heads) -> Result<()> {
     ring.check(backend, &problem, &Expected::new(&problem)?).map(drop)
 }
 
-/// Pieces of dK and dV that end in f32.
+/// In a ring, the pieces of a cut item add up to dK and dV that stay in f32.
 fn cut_items_in_a_ring(backend: Backend, heads: Heads) -> Result<()> {
     let problem = Problem::causal(&[520], Heads { query: 8, ..heads })?;
     let ring = Setup { ranks: 2, strategy: Some(Strategy::Ring), ..SOLO };

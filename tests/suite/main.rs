@@ -1,4 +1,4 @@
-//! One suite of results for every device, through the public API alone.
+//! The tests of attention's results. Every device runs the same ones, through the public API alone.
 //!
 //! Tests are named `DEVICE::file::test`. Those of a device that is absent are reported as ignored,
 //! unless it is the GPU and `RINGATTN_REQUIRE_GPU` is set. On the simulator the GPU's are marked

@@ -17,7 +17,7 @@ pub fn register(suite: &mut Suite) {
 
 const HEADS: Heads = Heads::new(2, 1, 32);
 
-/// On one rank and under each strategy. LSE is held tightly enough to show one wrong key.
+/// Checks a mask on one rank and under each strategy, tightly enough that one wrong key shows in LSE.
 fn everywhere(backend: Backend, documents: Documents, options: fn(Config) -> Config) -> Result<()> {
     let problem = Problem::random(documents, HEADS, 1).with_options(options);
     let expected = with_exact_lse(Expected::new(&problem)?);
@@ -69,7 +69,7 @@ fn block_sparse(backend: Backend) -> Result<()> {
     everywhere(backend, blocks(420, [32, 32], 0.3)?, Config::causal)
 }
 
-/// With this many heads for each key, a GPU cuts its items of keys into pieces.
+/// With this many query heads for each KV head, a GPU cuts its items of keys into pieces.
 fn block_sparse_in_pieces(backend: Backend) -> Result<()> {
     let problem = Problem::random(blocks(450, [24, 40], 0.5)?, Heads::new(8, 1, 64), 1);
     SOLO.check(backend, &problem, &with_exact_lse(Expected::new(&problem)?)).map(drop)

@@ -10,7 +10,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite: barely_the_largest, negative_with_options, of_wide_heads, of_nothing, needs_a_buffer_exactly_if_asked_for);
 }
 
-/// The maximum of exact products needs no more slack than f32's.
+/// Scores are sums in f32 and are never rounded, so their maximum gets the tolerance of f32.
 fn exactly(problem: &Problem) -> Result<Expected> {
     let mut expected = Expected::new(problem)?;
     let exact = &expected.exact.max_logit;
@@ -18,7 +18,7 @@ fn exactly(problem: &Problem) -> Result<Expected> {
     Ok(expected)
 }
 
-/// Among many equal scores, a slightly larger one is no reason for a lazy softmax to rescale.
+/// One score is slightly larger than many equal ones. A softmax that rescales lazily would miss it.
 fn barely_the_largest(backend: Backend) -> Result<()> {
     for key in [3, 350, 690] {
         let mut problem = Problem::full(&[2], Heads::new(2, 1, 64))?.with_keys(&[0, 700], 0)?;
@@ -30,7 +30,7 @@ fn barely_the_largest(backend: Backend) -> Result<()> {
     Ok(())
 }
 
-/// Larger values lie in the sinks, the padding, and the zeros that fill a tile.
+/// All scores are negative. The sinks, the padding and the zeros that fill a tile must not count.
 fn negative_with_options(backend: Backend) -> Result<()> {
     let documents = Documents::from_lengths(&[90, 7, 140])?.padded_to(250)?;
     let mut problem = Problem::random(documents, Heads::new(6, 2, 32), 5).with_sinks();

@@ -39,27 +39,27 @@ pub fn register(suite: &mut Suite) {
 fn check_exactly(backend: Backend, problem: &Problem) -> Result<()> {
     let expected = with_exact_lse(Expected::new(problem)?);
     let setup = Setup { repeats: usize::from(!backend.is_emulated()), ..SOLO };
-    let checked = check_in_bands(setup, backend, problem, &expected);
+    let checked = check_each_run_of_rows(setup, backend, problem, &expected);
     checked.with_context(|| format!("{:?} on {:?}", problem.config, problem.documents))
 }
 
-/// Also holds each band of rows to a bound of its own. Deep in a long document values are small,
-/// and the bound that its first rows set would let a whole missing tile pass.
-fn check_in_bands(
+/// Also gives each run of 128 rows a tolerance of its own. Deep in a long document values are small,
+/// and the tolerance that its first rows set would let a whole missing tile pass.
+fn check_each_run_of_rows(
     setup: Setup,
     backend: Backend,
     problem: &Problem,
     expected: &Expected,
 ) -> Result<()> {
-    const BAND: usize = 128;
+    const RUN: usize = 128;
     let (results, rows) = (setup.check(backend, problem, expected)?, problem.documents.rows());
     for tensor in [0, 2, 3, 4] {
-        for first in (0..rows).step_by(BAND).filter(|_| rows > BAND) {
-            let first = first.min(rows - BAND);
+        for first in (0..rows).step_by(RUN).filter(|_| rows > RUN) {
+            let first = first.min(rows - RUN);
             let [actual, exact, plain] =
                 [&results, &expected.exact, &expected.plain].map(|results| {
                     let values = tensors(results)[tensor];
-                    &values[values.len() / rows * first..][..values.len() / rows * BAND]
+                    &values[values.len() / rows * first..][..values.len() / rows * RUN]
                 });
             let name = format!("{} from row {first}", NAMES[tensor]);
             close(&name, actual, exact, tolerance(exact, plain, problem.heads().dtype))?;
@@ -91,13 +91,13 @@ fn long_with_every_option(backend: Backend) -> Result<()> {
         Problem::causal(&[LONG, 140, 30], Heads::new(1, 1, 128))?.with_options(options);
     problem.documents = problem.documents.with_parents(&[-1, 0, 0])?;
     let problem = problem.with_sinks().with_d_lse();
-    check_in_bands(SOLO, backend, &problem, &Expected::new(&problem)?)
+    check_each_run_of_rows(SOLO, backend, &problem, &Expected::new(&problem)?)
 }
 
 fn long_on_two_ranks(backend: Backend) -> Result<()> {
     let problem = Problem::full(&[2 * LONG], Heads::new(1, 1, 64))?;
     let ring = Setup { ranks: 2, strategy: Some(Strategy::Ring), ..SOLO };
-    check_in_bands(ring, backend, &problem, &with_exact_lse(Expected::new(&problem)?))
+    check_each_run_of_rows(ring, backend, &problem, &with_exact_lse(Expected::new(&problem)?))
 }
 
 fn large_groups(backend: Backend) -> Result<()> {

@@ -21,8 +21,8 @@ pub fn register(suite: &mut Suite) {
 
 const SMALL: Heads = Heads::new(2, 1, 8);
 
-/// Every strategy with every sharding, twice for the bits. Other devices try each group and stride
-/// with each of those; the emulator takes turns through them.
+/// Runs every strategy with every sharding, twice, to compare the bits. Each such pair is tried with
+/// every shape of heads and `heads_k_stride`, except that the slow emulator tries one for each pair.
 fn every_setup(backend: Backend, ranks: usize) -> Result<()> {
     let mut problems = Vec::new();
     for heads in [Heads::new(4, 4, 16), Heads::new(8, 2, 16), Heads::new(14, 2, 16)] {
@@ -107,7 +107,7 @@ fn remote_gradients(backend: Backend) -> Result<()> {
     Ok(())
 }
 
-/// Compares root mean squares: a ratio of largest errors would turn on a single rounding.
+/// Compares root mean squares: a ratio of largest errors would depend on a single rounding.
 fn error_does_not_grow_with_the_ring(backend: Backend) -> Result<()> {
     for dtype in [DType::Bf16, DType::F16] {
         let problem = Problem::causal(&[2048], Heads { dtype, ..Heads::new(1, 1, 32) })?;

@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite, only Backend::is_gpu: token_stride_past_2_31);
 }
 
-/// In elements. GPUs need multiples of 8.
+/// The gaps in a tensor's memory, in elements. GPUs need multiples of 8.
 #[derive(Clone, Copy, Debug)]
 pub struct Spacing {
     pub offset: usize,
@@ -116,7 +116,8 @@ fn token_stride_past_2_31(backend: Backend) -> Result<()> {
 
 const FUSED: Heads = Heads::new(4, 2, 64);
 
-/// Reads q, k and v from one buffer and writes their gradients to another, to the compact run's bits.
+/// Reads q, k and v from one buffer, and writes their gradients to another. The bits must be those
+/// of a run on separate tensors.
 fn fused(backend: Backend, lengths: &[usize], row_stride: usize) -> Result<()> {
     let problem = Problem::causal(lengths, FUSED)?;
     let (attention, rows) = (solo(backend)?, problem.documents.rows());

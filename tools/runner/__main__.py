@@ -32,7 +32,7 @@ from .suite import huge, memcheck, smoke, suite
 
 DEFAULT_STEPS = [smoke, scoreboard, nccl, suite, memcheck, huge]
 STEPS = {step.__name__: step for step in [*DEFAULT_STEPS, peers, benches]}
-# A context and an ordinary test.
+# The memory of one CUDA context and an ordinary test.
 GIB_FOR_A_JOB = 1.5
 
 

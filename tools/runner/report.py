@@ -41,7 +41,7 @@ class Check:
     verdict: Verdict = Verdict.PASSED
     reason: str = ""
     output: list[str] = field(default_factory=list)
-    # Whose output belongs to this check.
+    # The process whose output belongs to this check.
     process: Process | None = None
 
     def explanation(self) -> list[str]:

@@ -30,8 +30,8 @@ def scoreboard(run: Run) -> None:
 
 
 def score_together(run: Run, names: list[str], folder: Path) -> dict[str, object]:
-    """A process for each workload. They draw and check side by side, and then time in turn."""
-    all_checked, turn = threading.Barrier(len(names)), threading.Lock()
+    """A process for each workload. They check side by side, and then time one at a time."""
+    all_checked, gpu_lock = threading.Barrier(len(names)), threading.Lock()
     times: dict[str, object] = {}
     lines: dict[str, str] = {}
 
@@ -44,7 +44,7 @@ def score_together(run: Run, names: list[str], folder: Path) -> dict[str, object
                 check.process.expect("checked", 2 * run.timeout)
             finally:
                 all_checked.wait()
-            with turn:
+            with gpu_lock:
                 check.process.send("")
                 check.process.finish(run.timeout / 2)
         if check.verdict is Verdict.PASSED:

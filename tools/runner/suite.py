@@ -25,7 +25,7 @@ def list_tests(run: Run, *options: str) -> list[str]:
 
 
 def runnable_tests(run: Run, is_wanted: Callable[[str], object]) -> list[str]:
-    """It reports those that the suite ignores here, such as one that needs two GPUs."""
+    """Leaves out, and reports, those that the suite ignores here, as for want of a second GPU."""
     ignored = list(filter(is_wanted, list_tests(run, "--ignored")))
     for name in ignored:
         with run.report.check(name) as check:

@@ -84,7 +84,7 @@ fn find(model: &str, file: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Not with hf-hub: before 1.0 it fails on mirrors whose ranged replies have no ETag, and from then
+/// This does not use hf-hub: before 1.0 that fails on mirrors whose ranged replies have no ETag, and from then
 /// on it brings over a hundred crates.
 fn download(model: &str, file: &str, folder: &Path) -> Result<NamedTempFile> {
     let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());

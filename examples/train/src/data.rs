@@ -38,8 +38,8 @@ pub fn paragraphs(text: &str, checkpoint: &Checkpoint, max_tokens: usize) -> Res
     let mut paragraphs = Vec::new();
     for paragraph in text.split("\n\n") {
         let tokens = checkpoint.tokenize(paragraph.trim())?;
-        let pieces = tokens.chunks(max_tokens).filter(|piece| piece.len() >= SHORTEST);
-        paragraphs.extend(pieces.map(<[u32]>::to_vec));
+        let parts = tokens.chunks(max_tokens).filter(|part| part.len() >= SHORTEST);
+        paragraphs.extend(parts.map(<[u32]>::to_vec));
     }
     ensure!(!paragraphs.is_empty(), "the text has no paragraph of {SHORTEST} tokens or more");
     Ok(paragraphs)

@@ -60,7 +60,7 @@ struct Options {
     /// How many ranks share a sequence. The rest is data parallelism [default: all ranks].
     #[arg(long)]
     degree: Option<usize>,
-    /// The GPUs of each machine, which its ranks take in turn. 0 runs on the CPU.
+    /// The GPUs of each machine, which are dealt out to its ranks. 0 runs on the CPU.
     #[arg(long, default_value_t = usize::from(cfg!(feature = "candle-cuda")))]
     gpus: usize,
     /// The type of matrix products and attention [default: bf16 on GPUs, f32 on the CPU].
@@ -69,7 +69,7 @@ struct Options {
     /// Paragraphs in a step, over all ranks.
     #[arg(long, default_value_t = 8, value_parser = at_least(1))]
     batch: usize,
-    /// Longer paragraphs are cut into pieces of this many tokens.
+    /// Longer paragraphs are cut into parts of this many tokens.
     #[arg(long, default_value_t = 512, value_parser = at_least(data::SHORTEST))]
     max_tokens: usize,
     /// The most tokens in a micro-batch.
@@ -78,7 +78,7 @@ struct Options {
     /// Keeps only each layer's input and what attention saved, and recomputes the rest.
     #[arg(long)]
     recompute: bool,
-    /// AdamW's [default: 2e-5, or 3e-3 with --tiny; a tenth of that for DPO and GRPO].
+    /// AdamW's learning rate [default: 2e-5, or 3e-3 with --tiny; a tenth of that for DPO and GRPO].
     #[arg(long)]
     learning_rate: Option<f64>,
     /// Seeds the order of paragraphs, and the tiny model.

@@ -101,7 +101,7 @@ impl Architecture {
         layers.chain(others).map(|(name, shape)| (name + ".weight", shape)).collect()
     }
 
-    /// The angle by which each pair of a head's elements turns from one position to the next.
+    /// The angle by which each pair of a head's elements rotates from one position to the next.
     fn rope_frequencies(&self) -> Vec<f32> {
         let theta = match self.rope_parameters {
             Some(Rope::Default { rope_theta } | Rope::Llama3 { rope_theta, .. }) => rope_theta,
@@ -131,7 +131,7 @@ pub type Attend = dyn Fn(&Tape, [&Tensor; 3]) -> Result<Tensor> + Send + Sync;
 
 pub struct Llama {
     pub architecture: Architecture,
-    /// In f32, as are norms and the residual stream.
+    /// They are in f32, as are the norms and the residual stream.
     pub weights: BTreeMap<String, Tensor>,
     /// The type of matrix products and attention.
     pub dtype: DType,
@@ -140,7 +140,7 @@ pub struct Llama {
     pub recompute: bool,
 }
 
-/// The cosines and sines by which each row's heads turn.
+/// The cosines and sines by which each row's heads rotate.
 #[derive(Clone)]
 struct Rotation([Tensor; 2]);
 

@@ -45,7 +45,7 @@ fn out_lse_and_sinks_are_differentiable() -> Result<()> {
 #[test]
 fn half_precision() -> Result<()> {
     let (attention, _, plan) = planned(Solo, &config())?;
-    // Two roundings, at 8 and at 11 bits.
+    // The bounds allow two roundings, to bf16's 8 bits or f16's 11.
     for (kind, bound) in [(Kind::BFloat16, 2_f64.powi(-7)), (Kind::Half, 2_f64.powi(-10))] {
         let narrow = |x: Tensor| x.detach().to_kind(kind).set_requires_grad(true);
         let ([q, k, v], sinks) = (qkv().map(narrow), narrow(random(4, &[4])));
@@ -92,7 +92,7 @@ fn slices_of_a_fused_projection_are_read_in_place() -> Result<()> {
         let qkv = fused.split_with_sizes([4, 2, 2], 1);
         let out = Tape::new(&attention).attend(&plan, Inputs::new(&qkv[0], &qkv[1], &qkv[2]))?.out;
         let before = gradients(&loss_of(&out), &[&fused]);
-        // `data` hides the write from autograd. The op would not see it in a copy.
+        // `data` hides the write from autograd. If the op had copied its input, it would miss the write.
         _ = qkv[part].data().zero_();
         assert!(!gradients(&loss_of(&out), &[&fused]).equal(&before), "input {part} was copied");
     }

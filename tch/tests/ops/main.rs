@@ -30,7 +30,7 @@ fn planned(
     Ok((attention, sharding, plan))
 }
 
-/// From -1 to 1. libtorch's own generator is shared by all threads, and so does not repeat.
+/// Values from -1 to 1. libtorch's own generator is shared by all threads, and so does not repeat.
 fn random(seed: u64, shape: &[i64]) -> Tensor {
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
     let values = (0..shape.iter().product()).map(|_| random.random_range(-1.0..1.0_f32));
@@ -46,7 +46,7 @@ fn loss_of(tensor: &Tensor) -> Tensor {
     (tensor * random(99, &tensor.size())).sum(Kind::Float)
 }
 
-/// The gradients of all `inputs`, in one vector. The graph stays.
+/// The gradients of all `inputs`, in one vector. The graph is kept for another pass.
 fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Tensor {
     joined(Tensor::run_backward(&[loss], inputs, true, false))
 }
@@ -87,8 +87,8 @@ fn pytorch_attention([q, k, v]: [&Tensor; 3], mask: &Tensor) -> Tensor {
     out.squeeze_dim(0).transpose(0, 1)
 }
 
-/// Out and LSE from their definition, in f64. `shape` turns `[heads, queries, keys]` products into
-/// scores, and may append keys that have no value.
+/// Out and LSE from their definition, in f64. `shape` makes scores of `[heads, queries, keys]`
+/// products, and may append keys that have no value.
 fn plain_attention([q, k, v]: [&Tensor; 3], shape: impl Fn(Tensor) -> Tensor) -> [Tensor; 2] {
     let (heads, keys) = (q.size()[1], k.size()[0]);
     let [q, k, v] = [q, k, v].map(|x| {

@@ -8,7 +8,7 @@ use super::*;
 
 const VOCABULARY: i64 = 11;
 const WIDTH: i64 = 32;
-/// Each layer's. Local and global ones alternate.
+/// One for each layer. Local and global layers alternate.
 const WINDOWS: [i64; 4] = [3, TOKENS, 3, TOKENS];
 const STEPS: usize = 4;
 
