@@ -11,6 +11,7 @@ macro_rules! pages {
 
 pages! {
     api: "api.md",
+    building: "building.md",
     #[cfg(feature = "candle")]
     candle: "candle.md",
     context_parallelism: "context-parallelism.md",
