@@ -201,8 +201,8 @@ def disassemble(fatbin: Path) -> str:
     )
 
 
-def build_fatbins() -> list[Path]:
-    command = ["cargo", "check", "--lib", "--message-format=json-render-diagnostics"]
+def build_fatbins(cargo_arguments: str) -> list[Path]:
+    command = ["cargo", *cargo_arguments.split(), "--message-format=json-render-diagnostics"]
     messages = map(json.loads, subprocess.check_output(command, cwd=ROOT, text=True).splitlines())
     scripts = (message for message in messages if message["reason"] == "build-script-executed")
     return sorted(path for each in scripts for path in Path(each["out_dir"]).glob("fatbins/*"))
@@ -211,7 +211,9 @@ def build_fatbins() -> list[Path]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fatbins", nargs="*", type=Path, help="fatbins or cubins to check instead")
-    fatbins = parser.parse_args().fatbins or build_fatbins()
+    parser.add_argument("--cargo", default="check --lib", help="the command that builds them")
+    options = parser.parse_args()
+    fatbins = options.fatbins or build_fatbins(options.cargo)
     checked, found = 0, 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for listing in pool.map(disassemble, fatbins):

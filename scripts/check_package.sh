@@ -24,7 +24,7 @@ pub extern "C" fn run() -> i32 {
 }
 RUST
 
-# Fatbins start with this number.
+# These four bytes start every fatbin.
 has_kernels() { LC_ALL=C grep -qP '\x50\xed\x55\xba' target/debug/libshared.so; }
 
 fail() {
@@ -34,7 +34,7 @@ fail() {
 
 unset NVCC CUDA_HOME CUDA_PATH RINGATTN_ARCHS CARGO_TARGET_DIR
 with_nvcc=NVCC=$tools/cuda/nvidia/cu13/bin/nvcc
-# A toolkit that is installed cannot be hidden, only declined.
+# An installed toolkit cannot be hidden from the build, so it is told to build no kernels instead.
 without_nvcc=$(has_toolkit && echo RINGATTN_ARCHS=none || echo)
 
 for source in "path = '$work/ringattn'" "git = 'file://$repository', rev = '$(git -C "$repository" rev-parse HEAD)'"; do
@@ -63,6 +63,11 @@ TOML
     [[ $built == "$setting" ]] || fail "the library must hold kernels if it was built with nvcc, and only then"
   done
 done
+
+echo "examples/ring.rs needs no other crate"
+mkdir examples
+cp "$work/ringattn/examples/ring.rs" examples
+env ${without_nvcc:+"$without_nvcc"} cargo build --quiet --example ring
 
 wheels cuda-newest nvidia-cuda-nvcc==13.5.79.post1 nvidia-{cuda-crt,nvvm}==13.5.79 \
   nvidia-cuda-runtime==13.5.76 nvidia-cuda-cccl==13.3.5.0.6

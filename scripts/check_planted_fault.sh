@@ -18,10 +18,17 @@ if cmp --quiet $header $copy/$header; then
   exit 1
 fi
 
-# With `candle` the dependencies are those that scripts/test has built.
+# Only the kernels of head dim 64 run below, so the copy builds no others.
+for table in cuda/sm{80,90}/instances.inc; do
+  sed -i -zE 's/\n[A-Z_]+\([0-9]{3},[^)]*\)//g' "$copy/$table"
+  touch -r "$table" "$copy/$table"
+done
+
+# With `candle` the dependencies are those that scripts/test has built. The rest runs too briefly
+# to be worth optimising.
 suite=$(NVCC=$tools/cuda/nvidia/cu13/bin/nvcc RINGATTN_ARCHS=80,90 executables build \
   --manifest-path $copy/Cargo.toml --target-dir "${CARGO_TARGET_DIR:-target}" \
-  --features candle --test suite | cut -d' ' -f2-)
+  --config profile.dev.opt-level=0 --features candle --test suite | cut -d' ' -f2-)
 for architecture in 90 80; do
   output=$(SIM_ARCHITECTURE=$architecture scripts/simulate "$suite" --exact \
     cuda::kernels::plain::dim_64_bf16 2>&1) || true
