@@ -1,7 +1,7 @@
 //! The only place that knows what masks mean.
 //!
-//! Each document meets itself and each of its ancestors in one [region](region), or in those that
-//! its [ranges](ranges) give it. The [rules](rules) then cut each region down to [bands](band).
+//! Each document meets itself and each of its ancestors in one [region], or in those that
+//! its [ranges] give it. The [rules] then cut each region down to [bands](band).
 #![forbid(unsafe_code)]
 
 mod band;

@@ -1,8 +1,8 @@
 //! Planning: pure functions from a sharded batch and a config to each rank's work and transfers.
 //!
-//! A [`Schedule`] splits a batch into [sub-batches](sub_batch), groups ranks into [teams](teams)
-//! that trade tokens for [heads](heads), and [searches](search) for the choice of least
-//! [cost](cost). A rank's [own schedule](rank_schedule) then lists its stages. Every rank derives
+//! A [`Schedule`] splits a batch into [sub-batches](sub_batch), groups ranks into [teams]
+//! that trade tokens for [heads], and [searches](search) for the choice of least
+//! [cost]. A rank's [own schedule](rank_schedule) then lists its stages. Every rank derives
 //! the same schedule, in integer arithmetic.
 #![forbid(unsafe_code)]
 
