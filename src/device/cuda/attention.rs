@@ -148,7 +148,7 @@ impl Attention {
             kv_heads,
             params: &params,
         };
-        // SAFETY: the caller's, and `list` was made for this row and these tensors.
+        // SAFETY: the caller vouches for the memory, and `list` was made for this row and these tensors.
         unsafe { self.gpu.launch(&call) }
     }
 
@@ -161,7 +161,7 @@ impl Attention {
         let (gpu, scratch) = (&self.gpu, launch.operands.scratch);
         // The fused kernel visits only the query tiles that meet a key.
         if self.has_blind_tiles {
-            // SAFETY: the caller's, and the sums lie within the scratch.
+            // SAFETY: the caller vouches for the memory, and the sums lie within the scratch.
             unsafe {
                 small::fill(gpu, stream, launch.d_q.into(), launch.d_q.rows, 0.0)?;
                 if self.blocks.len() > 1 && self.backward_scratch.key_sums > 0 {
@@ -176,7 +176,7 @@ impl Attention {
             Some(list) => (list.of(launch.delta, self.tables.address()), list.rows),
             None => (launch.delta.into(), launch.delta.rows),
         };
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe { small::deltas(gpu, stream, from, launch.d_out, delta, rows)? };
         Ok(some.is_some())
     }
@@ -208,7 +208,7 @@ impl Prepared for Attention {
                 ..self.params(operands, &self.forward_scratch)
             };
             params.scoring.most_lag = if launch.max_logits.is_some() { 0.0 } else { MOST_LAG };
-            // SAFETY: the caller's.
+            // SAFETY: the caller keeps the same contract.
             unsafe { self.launch(stream, Role::Forward, list, operands, params)? };
         }
         Ok(())
@@ -217,7 +217,7 @@ impl Prepared for Attention {
     unsafe fn backward(&self, stream: Stream, launch: &Backward) -> Result<()> {
         let operands = &launch.operands;
         let lists = &self.blocks[operands.block];
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe {
             let params = AttentionParams {
                 lse: launch.lse.into(),

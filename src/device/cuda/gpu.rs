@@ -131,7 +131,7 @@ impl Gpu {
         }
         let (found, (_, threads, _)) = (self.small[kernel as usize], kernel.description());
         let launch = Launch { kernel: found, blocks, threads, parameter: bytes_of(params) };
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe { self.driver.launch(stream, launch) }
     }
 }

@@ -33,12 +33,12 @@ impl Kernels for Gpu {
     }
 
     unsafe fn copy_rows(&self, stream: Stream, copy: &RowCopy) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe { small::copy_rows(self, stream, copy) }
     }
 
     unsafe fn fill(&self, stream: Stream, to: Selection, rows: usize, value: f32) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe { small::fill(self, stream, to, rows, value) }
     }
 
@@ -49,7 +49,7 @@ impl Kernels for Gpu {
         d_out: Raw,
         delta: Raw,
     ) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe { small::deltas(self, stream, from, d_out, delta.into(), delta.rows) }
     }
 
@@ -61,17 +61,17 @@ impl Kernels for Gpu {
         delta: Raw,
         d_sinks: u64,
     ) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe { small::sink_gradient(self, stream, sinks, lse, delta, d_sinks) }
     }
 
     unsafe fn column_maxima(&self, stream: Stream, table: Raw, maxima: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe { small::column_maxima(self, stream, table, maxima) }
     }
 
     unsafe fn merge(&self, stream: Stream, parts: [Partial; 2], merged: Partial) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the same contract.
         unsafe { small::merge(self, stream, parts, merged) }
     }
 }

@@ -45,7 +45,7 @@ pub(super) unsafe fn copy_rows(gpu: &Gpu, stream: Stream, copy: &RowCopy) -> Res
     let (from, to, add) = (copy.from.into(), copy.to.into(), copy.add.into());
     let params = CopyParams { from, to, extent, add, ..Zeroable::zeroed() };
     let blocks = blocks_for(gpu, extent, copy.to.tensor.dim);
-    // SAFETY: the caller's, and this is the kernel's struct.
+    // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
     unsafe { gpu.launch_small(stream, SmallKernel::Copy, blocks, &params) }
 }
 
@@ -59,7 +59,7 @@ pub(super) unsafe fn fill(
     let extent = extent(rows, &[to.tensor]);
     let params = FillParams { to: to.into(), extent, value, ..Zeroable::zeroed() };
     let blocks = blocks_for(gpu, extent, to.tensor.dim);
-    // SAFETY: the caller's, and this is the kernel's struct.
+    // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
     unsafe { gpu.launch_small(stream, SmallKernel::Fill, blocks, &params) }
 }
 
@@ -78,7 +78,7 @@ pub(super) unsafe fn merge(
         extent,
     };
     let blocks = blocks_for(gpu, extent, merged.out.dim);
-    // SAFETY: the caller's, and this is the kernel's struct.
+    // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
     unsafe { gpu.launch_small(stream, SmallKernel::Merge, blocks, &params) }
 }
 
@@ -104,7 +104,7 @@ pub(super) unsafe fn deltas(
         inverse_gain: from.gain.recip(),
     };
     let blocks = (rows * d_out.heads).div_ceil(TILE_ROWS as usize);
-    // SAFETY: the caller's, and this is the kernel's struct.
+    // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
     unsafe { gpu.launch_small(stream, SmallKernel::Deltas, blocks, &params) }
 }
 
@@ -118,7 +118,7 @@ pub(super) unsafe fn sink_gradient(
 ) -> Result<()> {
     let rows = lse.rows as u64;
     let params = SinkParams { lse: lse.into(), delta: delta.into(), sinks, d_sinks, rows };
-    // SAFETY: the caller's, and this is the kernel's struct.
+    // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
     unsafe { gpu.launch_small(stream, SmallKernel::SinkGradient, lse.heads, &params) }
 }
 
@@ -131,6 +131,6 @@ pub(super) unsafe fn column_maxima(
     let (rows, columns) = (table.rows as u32, table.dim as u32);
     let params = MaximaParams { table: table.address, maxima, rows, columns };
     let blocks = columns.div_ceil(SMALL_KERNEL_THREADS) as usize;
-    // SAFETY: the caller's, and this is the kernel's struct.
+    // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
     unsafe { gpu.launch_small(stream, SmallKernel::ColumnMaxima, blocks, &params) }
 }

@@ -9,18 +9,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::run_at;
-use super::segments::{Grid, share_no_row};
+use super::segments::{Cuts, share_no_row};
 use crate::plan::span::{Edge, Span};
 
 /// The same pairs, sorted by first row, in at most a few times as many spans.
-pub(super) fn joined<'a>(spans: &'a [Span], grid: &Grid) -> Cow<'a, [Span]> {
+pub(super) fn joined<'a>(spans: &'a [Span], cuts: &Cuts) -> Cow<'a, [Span]> {
     if share_no_row(spans) {
         return spans.into();
     }
-    let (mut sweep, mut events) = (Sweep::new(grid), Vec::new());
+    let (mut sweep, mut events) = (Sweep::new(cuts), Vec::new());
     for span in spans {
         // Rows that begin within an item may go on from a span that moves, and are best walked with it.
-        let first = next_item(span.rows.start, grid);
+        let first = next_item(span.rows.start, cuts);
         if span.start.moves || span.end.moves || first >= span.rows.end {
             sweep.spans.push(span.clone());
             continue;
@@ -37,9 +37,9 @@ pub(super) fn joined<'a>(spans: &'a [Span], grid: &Grid) -> Cow<'a, [Span]> {
 }
 
 /// The first row from `row` on that begins an item, or would if its run went on.
-fn next_item(row: u32, grid: &Grid) -> u32 {
-    let start = grid.row_runs[run_at(grid.row_runs, row)].start;
-    start + (row - start).next_multiple_of(grid.rows)
+fn next_item(row: u32, cuts: &Cuts) -> u32 {
+    let start = cuts.row_runs[run_at(cuts.row_runs, row)].start;
+    start + (row - start).next_multiple_of(cuts.rows)
 }
 
 /// Goes down the rows, and keeps the widest intervals that the current one meets.
@@ -51,8 +51,8 @@ struct Sweep<'a> {
 }
 
 impl<'a> Sweep<'a> {
-    fn new(grid: &Grid<'a>) -> Self {
-        Self { column_runs: grid.column_runs, open: BTreeMap::new(), spans: Vec::new() }
+    fn new(cuts: &Cuts<'a>) -> Self {
+        Self { column_runs: cuts.column_runs, open: BTreeMap::new(), spans: Vec::new() }
     }
 
     fn add(&mut self, row: u32, Range { mut start, mut end }: Range<u32>) {

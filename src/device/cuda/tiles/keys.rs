@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use super::convoys::{Convoys, Piece, steps_of};
 use super::joins::joined;
 use super::samples::Samples;
-use super::segments::{Draft, Grid, Segment};
+use super::segments::{Cuts, Draft, Segment};
 use super::shape::Shape;
 use super::turns::{self, Visit};
 use super::{List, Meetings, Tables, are_short};
@@ -38,7 +38,7 @@ impl KeyList {
         shape: &Shape,
         meetings: &mut Meetings,
     ) -> Result<Self> {
-        let grid = Grid {
+        let cuts = Cuts {
             row_runs: &block.documents,
             column_runs: samples.runs,
             rows: shape.tiling.keys,
@@ -46,9 +46,9 @@ impl KeyList {
             rows_are_keys: true,
         };
         let Draft { mut items, segments, spans } = {
-            let spans = joined(&block.visibility.by_key, &grid);
-            meetings.add(block, &spans, grid.rows)?;
-            Draft::new(&spans, &grid)
+            let spans = joined(&block.visibility.by_key, &cuts);
+            meetings.add(block, &spans, cuts.rows)?;
+            Draft::new(&spans, &cuts)
         };
         let unseen =
             items.extract_if(.., |item| item.segments.is_empty()).map(|item| item.rows).collect();

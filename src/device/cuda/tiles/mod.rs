@@ -9,7 +9,6 @@
 mod convoys;
 mod joins;
 mod keys;
-mod layers;
 mod queries;
 mod samples;
 mod segments;
@@ -17,6 +16,7 @@ mod shape;
 mod stretches;
 #[cfg(test)]
 mod tests;
+mod tracks;
 mod turns;
 
 use std::ops::Range;

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use bytemuck::Zeroable;
 
 use super::samples::Samples;
-use super::segments::{Draft, Grid, Item};
+use super::segments::{Cuts, Draft, Item};
 use super::shape::Shape;
 use super::{List, Tables, are_short};
 use crate::device::cuda::params::{Instance, QueryItem, Section};
@@ -30,14 +30,14 @@ impl QueryList {
         lists_empty_items: bool,
     ) -> Self {
         let keys = sizes.keys as u32;
-        let grid = Grid {
+        let cuts = Cuts {
             row_runs: samples.runs,
             column_runs: &block.documents,
             rows: (sizes.tiles * shape.packing.tokens) as u32,
             gap: keys,
             rows_are_keys: false,
         };
-        let mut draft = Draft::new(&block.visibility.by_query, &grid);
+        let mut draft = Draft::new(&block.visibility.by_query, &cuts);
         draft.items.retain(|item| lists_empty_items || !item.segments.is_empty());
         // Steps count from the document's start. A row then sums the same keys together, and gets
         // the same bits, whichever rows share its item and wherever its document lies.

@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 use std::iter::from_fn;
 use std::ops::Range;
 
-use super::layers::Layers;
 use super::run_at;
+use super::tracks::Tracks;
 use crate::device::cuda::params::{self, EDGE_MOVES};
 use crate::plan::span::{Edge, Span};
 
 #[derive(Clone, Debug)]
 pub(super) struct Item {
-    /// An index into [`Grid::row_runs`].
+    /// An index into [`Cuts::row_runs`].
     pub run: usize,
     pub rows: Range<u32>,
     pub segments: Range<usize>,
@@ -19,7 +19,7 @@ pub(super) struct Item {
 
 #[derive(Clone, Debug)]
 pub(super) struct Segment {
-    /// An index into [`Grid::column_runs`].
+    /// An index into [`Cuts::column_runs`].
     pub run: usize,
     pub columns: Range<u32>,
     pub unmasked: Range<u32>,
@@ -27,7 +27,7 @@ pub(super) struct Segment {
 }
 
 impl Segment {
-    /// For a kernel that walks `columns`, which hold the segment's own.
+    /// For a kernel that goes through `columns`, which hold the segment's own.
     pub fn encode(&self, columns: Range<u32>) -> params::Segment {
         params::Segment {
             first_span: self.spans.start as i32,
@@ -40,7 +40,8 @@ impl Segment {
     }
 }
 
-pub(super) struct Grid<'a> {
+/// Where items and segments must end.
+pub(super) struct Cuts<'a> {
     /// No item crosses the end of one of the first, and no segment of one of the second.
     pub row_runs: &'a [Range<u32>],
     pub column_runs: &'a [Range<u32>],
@@ -61,12 +62,12 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub fn new(spans: &[Span], grid: &Grid) -> Self {
-        let items = grid.row_runs.iter().enumerate().flat_map(|(run, rows)| {
-            let firsts = rows.clone().step_by(grid.rows as usize);
+    pub fn new(spans: &[Span], cuts: &Cuts) -> Self {
+        let items = cuts.row_runs.iter().enumerate().flat_map(|(run, rows)| {
+            let firsts = rows.clone().step_by(cuts.rows as usize);
             firsts.map(move |first| Item {
                 run,
-                rows: first..rows.end.min(first + grid.rows),
+                rows: first..rows.end.min(first + cuts.rows),
                 segments: 0..0,
             })
         });
@@ -74,24 +75,24 @@ impl Draft {
         let segments = Vec::with_capacity(items.len());
         let mut draft = Self { items, segments, spans: Vec::with_capacity(spans.len()) };
         if share_no_row(spans) {
-            draft.add_shared(spans, grid);
+            draft.add_shared(spans, cuts);
         } else {
-            draft.add_in_layers(spans, grid);
+            draft.add_in_tracks(spans, cuts);
         }
         draft
     }
 
     /// Gives each item its segments, from spans that share no row. Items share the spans.
-    fn add_shared(&mut self, spans: &[Span], grid: &Grid) {
+    fn add_shared(&mut self, spans: &[Span], cuts: &Cuts) {
         self.spans.extend(spans.iter().map(encode));
         let (mut next, mut run) = (0, 0);
         for Item { rows, segments, .. } in &mut self.items {
             let first = self.segments.len();
             while let Some(upcoming) = spans.get(next).filter(|span| span.rows.start < rows.end) {
-                if !grid.column_runs[run].contains(&upcoming.start.column) {
-                    run = run_at(grid.column_runs, upcoming.start.column);
+                if !cuts.column_runs[run].contains(&upcoming.start.column) {
+                    run = run_at(cuts.column_runs, upcoming.start.column);
                 }
-                let segment = gather(spans[next..].iter(), next as u32, rows, run, grid);
+                let segment = gather(spans[next..].iter(), next as u32, rows, run, cuts);
                 next += segment.spans.len();
                 self.segments.push(segment);
                 if spans[next - 1].rows.end > rows.end {
@@ -104,21 +105,21 @@ impl Draft {
         }
     }
 
-    /// The same for any spans. Each item gets a copy of its own, in the order of its layers.
-    fn add_in_layers(&mut self, spans: &[Span], grid: &Grid) {
+    /// The same for any spans. Each item gets a copy of its own, in the order of its tracks.
+    fn add_in_tracks(&mut self, spans: &[Span], cuts: &Cuts) {
         let (mut upcoming, mut crossing) = (spans.iter().peekable(), Vec::<&Span>::new());
-        let mut layers = Layers::default();
+        let mut tracks = Tracks::default();
         for Item { rows, segments, .. } in &mut self.items {
             crossing.retain(|span| span.rows.end > rows.start);
             crossing.extend(from_fn(|| upcoming.next_if(|span| span.rows.start < rows.end)));
             let first = self.segments.len();
-            for mut layer in layers.deal(&crossing, rows, grid) {
-                let run = run_at(grid.column_runs, layer[0].1.start.column);
-                while !layer.is_empty() {
-                    let spans = layer.iter().map(|(_, span)| span);
-                    let segment = gather(spans.clone(), self.spans.len() as u32, rows, run, grid);
+            for mut track in tracks.deal(&crossing, rows, cuts) {
+                let run = run_at(cuts.column_runs, track[0].1.start.column);
+                while !track.is_empty() {
+                    let spans = track.iter().map(|(_, span)| span);
+                    let segment = gather(spans.clone(), self.spans.len() as u32, rows, run, cuts);
                     self.spans.extend(spans.take(segment.spans.len()).map(encode));
-                    layer = &layer[segment.spans.len()..];
+                    track = &track[segment.spans.len()..];
                     self.segments.push(segment);
                 }
             }
@@ -138,7 +139,7 @@ fn gather<'a>(
     first_span: u32,
     rows: &Range<u32>,
     run: usize,
-    grid: &Grid,
+    cuts: &Cuts,
 ) -> Segment {
     let [mut start, mut end, mut unmasked_start, mut unmasked_end] = [u32::MAX, 0, 0, u32::MAX];
     let (mut used, mut rows_met) = (0, 0);
@@ -149,15 +150,15 @@ fn gather<'a>(
         // Edges never move back.
         let (lowest, highest) = (span.interval(own.start), span.interval(own.end - 1));
         if let Some((next_row, last)) = previous {
-            let is_near = grid.column_runs[run].contains(&lowest.start)
-                && lowest.start <= end + grid.gap
-                && start <= highest.end + grid.gap;
+            let is_near = cuts.column_runs[run].contains(&lowest.start)
+                && lowest.start <= end + cuts.gap
+                && start <= highest.end + cuts.gap;
             // A column that earlier rows and this span may both meet must be met at their seam.
             let both = start.max(lowest.start)..end.min(highest.end);
             let has_both = |seam: &Range<u32>| seam.start <= both.start && both.end <= seam.end;
             let keeps_intervals =
                 both.is_empty() || own.start == next_row && has_both(&last) && has_both(&lowest);
-            if !is_near || (grid.rows_are_keys && !keeps_intervals) {
+            if !is_near || (cuts.rows_are_keys && !keeps_intervals) {
                 break;
             }
         }
@@ -167,7 +168,7 @@ fn gather<'a>(
         (used, rows_met) = (used + 1, rows_met + own.len() as u32);
         previous = Some((own.end, highest));
     }
-    if rows_met < if grid.rows_are_keys { grid.rows } else { rows.len() as u32 } {
+    if rows_met < if cuts.rows_are_keys { cuts.rows } else { rows.len() as u32 } {
         unmasked_end = 0;
     }
     let (unmasked, spans) = (unmasked_start..unmasked_end, first_span..first_span + used);

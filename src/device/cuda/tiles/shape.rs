@@ -114,9 +114,9 @@ fn packed_heads(problem: &Problem, tiling: Tiling) -> u32 {
         let tokens = TILE_ROWS / heads;
         let tiles =
             problem.samples.iter().map(|run| u64::from((run.len() as u32).div_ceil(tokens)));
-        let keys_walked =
+        let keys_met =
             mean_keys + u64::from(tiling.keys / 2 + tiling.forward.tiles as u32 * tokens);
-        tiles.sum::<u64>() * keys_walked * (problem.group as u64 / u64::from(heads))
+        tiles.sum::<u64>() * keys_met * (problem.group as u64 / u64::from(heads))
     };
     let divisors =
         (1..=MOST_PACKED_HEADS).filter(|&heads| problem.group.is_multiple_of(heads as usize));

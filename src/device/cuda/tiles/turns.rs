@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::stretches::Stretches;
 
-/// Some query tiles of a segment, which an item walks from the last to the first.
+/// Some query tiles of a segment, which an item goes through from the last to the first.
 /// `Visit` in `cuda/params.h` explains the tickets.
 #[derive(Clone, Debug)]
 pub(super) struct Visit {

@@ -1,43 +1,43 @@
-//! Deals the spans of one item into layers, in each of which a row has at most one.
+//! Deals the spans of one item into tracks, in each of which a row has at most one.
 //!
-//! A kernel walks each layer's columns once for all its rows. So spans that lie at the same columns
-//! go into the same layer where they can.
+//! A kernel goes through each track's columns once for all its rows. So spans that lie at the same columns
+//! go into the same track where they can.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::run_at;
-use super::segments::Grid;
+use super::segments::Cuts;
 use crate::plan::span::Span;
 
-/// How many of the latest layers a span may join. It bounds the time for each span.
-const LAYERS_TRIED: usize = 8;
+/// How many of the latest tracks a span may join. It bounds the time for each span.
+const TRACKS_TRIED: usize = 8;
 
 /// One value serves all items, so that its lists are allocated once.
 #[derive(Default)]
-pub(super) struct Layers {
+pub(super) struct Tracks {
     /// The item's spans, from right to left.
     spans: Vec<Span>,
-    /// Each span with its layer, by layer and then by row.
+    /// Each span with its track, by track and then by row.
     dealt: Vec<(usize, Span)>,
-    /// For each layer, the leftmost column that a span must reach to join it.
+    /// For each track, the leftmost column that a span must reach to join it.
     thresholds: Vec<u32>,
-    /// For each row, the first layer after those that have it.
+    /// For each row, the first track after those that have it.
     first_free: Vec<u32>,
 }
 
-impl Layers {
-    /// The parts of `spans` within `rows`, layer by layer.
+impl Tracks {
+    /// The parts of `spans` within `rows`, track by track.
     pub fn deal(
         &mut self,
         spans: &[&Span],
         rows: &Range<u32>,
-        grid: &Grid,
+        cuts: &Cuts,
     ) -> impl Iterator<Item = &[(usize, Span)]> {
         self.spans.clear();
         self.spans.extend(spans.iter().map(|span| span.within(rows)));
         self.spans.sort_unstable_by_key(|span| (Reverse(span.columns().end), span.rows.start));
-        if !grid.rows_are_keys {
+        if !cuts.rows_are_keys {
             order_within_rows(&mut self.spans);
         }
 
@@ -53,21 +53,21 @@ impl Layers {
                 true => count,
                 false => first_free.iter().copied().fold(0, u32::max) as usize,
             };
-            let tried = earliest.max(count.saturating_sub(LAYERS_TRIED))..count;
-            let near = tried.filter(|&layer| self.thresholds[layer] <= columns.end);
-            // The span joins the layer that it would lengthen least.
-            let layer = near.min_by_key(|&layer| self.thresholds[layer]).unwrap_or(count);
+            let tried = earliest.max(count.saturating_sub(TRACKS_TRIED))..count;
+            let near = tried.filter(|&track| self.thresholds[track] <= columns.end);
+            // The span joins the track that it would lengthen least.
+            let track = near.min_by_key(|&track| self.thresholds[track]).unwrap_or(count);
 
-            let run = &grid.column_runs[run_at(grid.column_runs, columns.start)];
-            let threshold = columns.start.saturating_sub(grid.gap).max(run.start + 1);
-            match self.thresholds.get_mut(layer) {
+            let run = &cuts.column_runs[run_at(cuts.column_runs, columns.start)];
+            let threshold = columns.start.saturating_sub(cuts.gap).max(run.start + 1);
+            match self.thresholds.get_mut(track) {
                 Some(old) => *old = threshold.min(*old),
                 None => self.thresholds.push(threshold),
             }
-            first_free.fill(layer as u32 + 1);
-            self.dealt.push((layer, span));
+            first_free.fill(track as u32 + 1);
+            self.dealt.push((track, span));
         }
-        self.dealt.sort_unstable_by_key(|(layer, span)| (*layer, span.rows.start));
+        self.dealt.sort_unstable_by_key(|(track, span)| (*track, span.rows.start));
         self.dealt.chunk_by(|left, right| left.0 == right.0)
     }
 }
