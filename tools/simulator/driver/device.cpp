@@ -65,7 +65,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return answer(bytes, Allocations::CAPACITY); }
 
-// Programs know the simulator by the first word.
+// Programs recognise the simulator by the first word of its name.
 CUresult cuDeviceGetName(char* name, int length, CUdevice) {
   std::snprintf(name, length, "Simulated sm_%g with %g multiprocessors", model.architecture,
                 model.multiprocessors);
@@ -92,7 +92,7 @@ CUresult cuCtxEnablePeerAccess(CUcontext, unsigned) { return CUDA_ERROR_INVALID_
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* to, CUdevice) { return answer(to, &context); }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
-// It is only for contexts other than the primary one.
+// Only the primary context exists here, and this call may not destroy that one.
 CUresult cuCtxDestroy(CUcontext) { return CUDA_ERROR_INVALID_CONTEXT; }
 CUresult cuCtxSetCurrent(CUcontext chosen) { return answer(&current_context, chosen); }
 CUresult cuCtxGetCurrent(CUcontext* to) { return answer(to, current_context); }

@@ -11,7 +11,7 @@ void switch_path(Warp& warp, bool is_waiting) {
   warp.parked.erase(warp.parked.begin());
 }
 
-// The lanes that they wait for have changed.
+// Parked paths must check again, because the lanes that they wait for have changed.
 void recheck_parked(Warp& warp) {
   for (Warp::Path& path : warp.parked) path.is_waiting = false;
 }

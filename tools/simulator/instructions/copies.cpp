@@ -6,7 +6,7 @@
 
 namespace {
 
-// Until the instruction's uniform registers may be overwritten.
+// The time until the instruction's uniform registers may be overwritten.
 constexpr Time COPY_ISSUE_CLOCKS = 32;
 // A copy takes shared memory's pipe in pieces of this size, spread over its transfer.
 constexpr u32 PIECE_BYTES = 4096;

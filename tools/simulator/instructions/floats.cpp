@@ -72,7 +72,7 @@ void arithmetic(Floats& o) {
   o.write([&](int l) { return as_word(std::fma(as_float(a[l]), as_float(b[l]), as_float(c[l]))); });
 }
 
-// The predicate asks for the minimum. A NaN loses to any number.
+// The minimum if the predicate holds, and otherwise the maximum. A NaN loses to any number.
 void float_extremum(Floats& o) {
   require_supported(!o.in.comparison);
   const u32 *a = o.floating(1), *b = o.floating(2), wants_minimum = o.predicate(0);

@@ -87,7 +87,7 @@ void shift_and_add(Operands<N>& o) {
   write_sum(o, sum);
 }
 
-// The predicate asks for the minimum.
+// The minimum if the predicate holds, and otherwise the maximum.
 template <int N>
 void integer_extremum(Operands<N>& o, const u32* a, const u32* b) {
   const u32 bias = sign_bias(!o.in.has(M_U32));

@@ -39,7 +39,7 @@ void start_next_product(Multiprocessor& sm, Time now) {
 
   const Instruction& in = *group.products[group.started++ - group.finished].instruction;
   const int clocks = in.columns / 2;
-  // Each has 32 bytes, and shared memory gives 128 a clock.
+  // Each slice has 32 bytes, and shared memory gives 128 a clock.
   const int slices = in.columns + (in.operands[1].kind == Operand::Register ? 0 : 64);
   const Time fetched = sm.use_shared(now, slices / 4.) - FETCH_AHEAD_CLOCKS;
   const Time end = std::max(now + std::max(clocks, SHORTEST_PRODUCT_CLOCKS), fetched);

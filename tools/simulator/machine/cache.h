@@ -12,9 +12,10 @@ constexpr u64 SECTOR_BYTES = 32, LINE_BYTES = 128;
 
 class Cache {
  public:
-  // No multiprocessor is behind this. They run in turns, so the shared queues drain from here.
+  // Every multiprocessor has reached this time. They are simulated one after another, so the queues
+  // that they share drain from here.
   Time epoch = 0;
-  // Since the process began.
+  // Totals since the process began.
   double dram_bytes = 0, l2_bytes = 0;
 
   Cache();

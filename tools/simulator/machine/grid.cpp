@@ -48,7 +48,7 @@ void start_next_block(Launch& launch, Multiprocessor& sm, Time now) {
   for (int index = 0; index < launch.warps(); ++index) start_warp(block, index, now);
 }
 
-// On one multiprocessor.
+// How many blocks fit on one multiprocessor at once.
 int resident_blocks(const Launch& launch) {
   const int by_registers = WARP_REGISTERS / (launch.warps() * launch.kernel->allotted_registers());
   const int by_shared =

@@ -33,13 +33,13 @@ struct Warp {
   Time ready = 0, issued = 0;
   Time stores_done = 0, copies_done = 0;
   const Instruction* next;
-  // That of `next`, where the scheduler finds it sooner.
+  // The pipe of `next`, copied here so that the scheduler finds it sooner.
   Pipe pipe = NO_PIPE;
   // The index of `next`.
   u32 pc = 0;
   // Masks of lanes.
   u32 active, alive, predicates[2 * UNIFORM_PREDICATE] = {}, convergence[16] = {};
-  // When each clears. The last stands for none.
+  // When each scoreboard clears. Instructions that have none name the last.
   Time scoreboards[8] = {};
   Block* block;
   int index, register_limit;
@@ -51,8 +51,8 @@ struct Warp {
   // When its latest groups of asynchronous copies end.
   std::deque<Time> copy_groups;
   std::vector<Path> parked;
-  // Without values, what comes of a product is unknown: it is not computed, compares equal and is
-  // stored as 0.
+  // With SIM_VALUES=0, a register that derives from a product is unknown: it is not computed,
+  // compares equal to anything and is stored as 0.
   bool is_unknown[256] = {};
   u32 uniforms[256] = {};
   std::unique_ptr<Lanes[]> registers;
@@ -99,7 +99,7 @@ struct Product {
 };
 
 struct Warpgroup {
-  // From number `finished` on.
+  // The wgmmas that have not finished. The first has the number `finished`.
   std::deque<Product> products;
   u64 started = 0, finished = 0, groups_finished = 0;
   std::vector<Warp*> sleepers;
@@ -189,7 +189,7 @@ struct Launch {
   std::vector<char> constants;
   u64 blocks_started = 0, blocks_done = 0, instructions = 0;
   Time end = 0, tensor_clocks = 0;
-  // Of the latest product, store or exit.
+  // The time of the latest product, store or exit.
   Time last_progress = 0;
   // One for each instruction.
   std::vector<Sample> samples;

@@ -27,7 +27,7 @@ struct Model {
   SETTING(shared_latency, 26);
   SETTING(barrier_latency, 24);
   SETTING(l2_latency, 330);
-  // Beyond L2's.
+  // What a miss adds to L2's latency.
   SETTING(dram_latency, 330);
   // What TMA adds.
   SETTING(copy_latency, 170);
