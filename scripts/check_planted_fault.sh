@@ -24,11 +24,11 @@ for table in cuda/sm{80,90}/instances.inc; do
   touch -r "$table" "$copy/$table"
 done
 
-# With `candle` the dependencies are those that scripts/test has built. The rest runs too briefly
+# With `offline` the dependencies are those that scripts/test has built. The rest runs too briefly
 # to be worth optimising.
 suite=$(NVCC=$tools/cuda/nvidia/cu13/bin/nvcc RINGATTN_ARCHS=80,90 executables build \
   --manifest-path $copy/Cargo.toml --target-dir "${CARGO_TARGET_DIR:-target}" \
-  --config profile.dev.opt-level=0 --features candle --test suite | cut -d' ' -f2-)
+  --config profile.dev.opt-level=0 --features offline --test suite | cut -d' ' -f2-)
 for architecture in 90 80; do
   output=$(SIM_ARCHITECTURE=$architecture scripts/simulate "$suite" --exact \
     cuda::kernels::plain::dim_64_bf16 2>&1) || true

@@ -8,6 +8,10 @@ tools=$PWD/.tools
 # Lets every profile and set of features share one build of the kernels.
 export RINGATTN_CACHE=${RINGATTN_CACHE:-$PWD/target/kernels}
 
+# The features of every test build. `offline` is `candle` without the `train` example's downloads.
+# shellcheck disable=SC2034
+test_features=emulator,offline
+
 # step COMMAND...: announces a command, and runs it.
 step() {
   echo "=== $* (at ${SECONDS}s)"

@@ -80,7 +80,7 @@ def estimate(workload: Workload, options: argparse.Namespace) -> tuple[Times | N
 def print_shares(workload: Workload, options: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
     """Runs one KV head on as much of the GPU, for each rank and for a single one."""
     name, parts = workload["name"], workload["kv_heads"]
-    ranks = FEWER_RANKS.get(name, workload["ranks"])
+    ranks = FEWER_RANKS.get(name, int(workload["ranks"]))
     multiprocessors = max(MULTIPROCESSORS // parts, 1)
     lengths = [length * ranks // workload["ranks"] for length in workload["seqlens"]]
     one_head = workload | {"heads": workload["heads"] // parts, "kv_heads": 1, "seqlens": lengths}

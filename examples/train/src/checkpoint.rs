@@ -9,12 +9,10 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tempfile::NamedTempFile;
 use tokenizers::Tokenizer;
 
 use crate::model::Architecture;
 
-const DOWNLOADS: &str = "target/models";
 pub const TINY_CONFIG: &str = r#"{
     "model_type": "llama", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 128,
     "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-5
@@ -71,33 +69,26 @@ impl Checkpoint {
 
 /// `model` is on the hub if it reads `owner/name` and `owner` is no folder here.
 fn find(model: &str, file: &str) -> Result<PathBuf> {
-    let is_hub_name = model.split_once('/').is_some_and(|(owner, name)| {
+    ensure!(Path::new(file).file_name() == Some(file.as_ref()), "{file} is no plain file name");
+    let on_hub = model.split_once('/').filter(|(owner, name)| {
         !owner.is_empty() && !name.contains('/') && !Path::new(owner).exists()
     });
-    ensure!(Path::new(file).file_name() == Some(file.as_ref()), "{file} is no plain file name");
-    let folder = Path::new(if is_hub_name { DOWNLOADS } else { "" }).join(model);
-    let path = folder.join(file);
-    if is_hub_name && !path.exists() {
-        download(model, file, &folder)?.persist(&path)?;
+    if let Some((owner, name)) = on_hub {
+        return fetch(owner, name, file);
     }
+    let path = Path::new(model).join(file);
     ensure!(path.is_file(), "there is no file {}", path.display());
     Ok(path)
 }
 
-/// This does not use hf-hub: before 1.0 that fails on mirrors whose ranged replies have no ETag, and from then
-/// on it brings over a hundred crates.
-fn download(model: &str, file: &str, folder: &Path) -> Result<NamedTempFile> {
-    let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-    let mut request = ureq::get(&format!("{hub}/{model}/resolve/main/{file}"));
-    if let Ok(token) = std::env::var("HF_TOKEN") {
-        request = request.set("Authorization", &format!("Bearer {token}"));
-    }
-    let mut body = request.call().map_err(|error| anyhow!("{error}"))?.into_reader();
-    eprintln!("downloading {file} to {}", folder.display());
-    std::fs::create_dir_all(folder)?;
-    let mut partial = NamedTempFile::new_in(folder)?;
-    std::io::copy(&mut body, &mut partial)?;
-    Ok(partial)
+#[cfg(feature = "candle")]
+fn fetch(owner: &str, name: &str, file: &str) -> Result<PathBuf> {
+    Ok(hf_hub::HFClientSync::new()?.model(owner, name).download_file().filename(file).send()?)
+}
+
+#[cfg(not(feature = "candle"))]
+fn fetch(owner: &str, name: &str, _file: &str) -> Result<PathBuf> {
+    anyhow::bail!("{owner}/{name} is no folder, and a download needs the feature `candle`")
 }
 
 fn weight_files(model: &str) -> Result<Vec<PathBuf>> {

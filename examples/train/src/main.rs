@@ -40,7 +40,7 @@ enum Task {
 struct Options {
     #[arg(long, value_enum, default_value_t = Task::Sft)]
     task: Task,
-    /// A folder, or the name of a model on the Hugging Face hub, which goes to target/models.
+    /// A folder, or the name of a model on the Hugging Face hub, which goes to the hub's cache.
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// Trains a small random model on bytes instead, with no download.
