@@ -48,7 +48,7 @@ pub struct Cluster {
 
 impl Default for Cluster {
     fn default() -> Self {
-        Self { ranks_per_node: 8, node_gb_per_s: 300, network_gb_per_s: 40, tflops: 550 }
+        Self { ranks_per_node: 8, node_gb_per_s: 300, network_gb_per_s: 40, tflops: 720 }
     }
 }
 

@@ -32,12 +32,15 @@ pub struct RankCost {
 /// The two passes take 7 products, each with 2 operations for each element of one head dim. That
 /// makes 7 for each element of the QK and V dims together.
 const OPERATIONS_PER_PAIR_AND_DIM: u128 = 7;
-/// Launches, events and message latency of one round, in both passes.
-const ROUND_NANOSECONDS: u128 = 60_000;
+// The rest are fitted to the simulator's estimates: see "Each rank's share" in docs/performance.md.
+/// A query's masked scores, delta and results take as long as this many more keys would.
+const EXTRA_KEYS_PER_QUERY: u128 = 128;
+/// What it takes to start and end one round's launches, in both passes.
+const ROUND_NANOSECONDS: u128 = 100_000;
 /// A launch ends with about half of a GPU idle for the time of one tile: this many rows' worth.
 const IDLE_ROWS_PER_LAUNCH: u128 = 64 * 132;
-/// A ring stage reads and writes f32 sums of out and dQ, and rewrites both in 16 bits.
-const CARRIED_BYTES_PER_ELEMENT: u128 = 10;
+/// A ring stage reads and writes f32 sums of out and dQ. Arithmetic hides all but this much of that.
+const CARRIED_BYTES_PER_ELEMENT: u128 = 1;
 const MEMORY_BYTES_PER_NANOSECOND: u128 = 3000;
 
 /// What the cost of a rank depends on besides its [`Extents`].
@@ -112,8 +115,8 @@ fn modelled_time(
     let dims = (config.qk_dim + config.v_dim) as u128;
     let rows = (extents.held[0] * share.heads.query) as u128;
 
-    let operations =
-        u128::from(share.pairs) * share.heads.query as u128 * dims * OPERATIONS_PER_PAIR_AND_DIM;
+    let pairs = u128::from(share.pairs) * share.heads.query as u128 + rows * EXTRA_KEYS_PER_QUERY;
+    let operations = pairs * dims * OPERATIONS_PER_PAIR_AND_DIM;
     let arithmetic = operations / (u128::from(cluster.tflops) * 1000);
     let idle = arithmetic * chunks * IDLE_ROWS_PER_LAUNCH / rows.max(IDLE_ROWS_PER_LAUNCH);
     let merges = match (extents.gathers, extents.received.peers) {

@@ -53,8 +53,8 @@ fn planned(
     config: &Config,
 ) -> (Shape, Lists) {
     let schedule = Schedule::new(documents, config).unwrap();
-    let (itinerary, work) = schedule.of_rank(0, |_| ()).unwrap().remove(0);
-    let heads = [itinerary.extents.chunk.kv, itinerary.heads.group()];
+    let (own, work) = schedule.of_rank(0, |_| ()).unwrap().remove(0);
+    let heads = [own.extents.chunk.kv, own.heads.group()];
     let problem = Problem {
         qk_dim: config.qk_dim,
         v_dim: config.v_dim,
