@@ -185,6 +185,22 @@ fn run_returns_the_cause_while_the_others_wait_in_a_split_group() {
 }
 
 #[test]
+fn run_returns_the_cause_of_a_rank_that_was_first_seen_to_leave() {
+    let outcome = Threads::run(2, |world| {
+        let group = world.split(0)?;
+        if world.rank() == 0 {
+            return Ok(ring_step(&group)?);
+        }
+        drop(group);
+        while world.check().is_ok() {
+            std::thread::yield_now();
+        }
+        anyhow::bail!("no such file")
+    });
+    assert_eq!(outcome.unwrap_err().to_string(), "no such file");
+}
+
+#[test]
 fn a_rank_that_does_not_split_is_noticed() {
     let outcome = Threads::run(2, |world| match world.rank() {
         0 => world.split(0).map(drop),

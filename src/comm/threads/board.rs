@@ -17,6 +17,8 @@ pub(super) struct Board {
     failure: FirstFailure,
     /// The world rank that reported that failure, and the error that it keeps getting itself.
     witness: Option<(usize, Error)>,
+    /// The world rank whose leaving was that failure, if it was one.
+    pub leaver: Option<usize>,
 }
 
 /// One rank's presence in one group.

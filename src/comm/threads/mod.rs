@@ -131,13 +131,14 @@ impl Threads {
         })?;
 
         // The rank that failed first moves to the front, so that its error or panic is the one
-        // reported, and not another rank's report of it.
-        let witness = room.witness().unwrap_or(0);
-        outcomes.rotate_left(witness);
+        // reported, and not another rank's report of it. A failing rank drops the groups that it
+        // split before it returns its error, so another may well see it leave first.
+        let first = room.suspects().find(|&rank| !matches!(outcomes[rank], Ok(Ok(_)))).unwrap_or(0);
+        outcomes.rotate_left(first);
         let results: Result<Vec<_>, _> = outcomes.into_iter().collect();
         let results = results.unwrap_or_else(|panic| resume_unwind(panic));
         let mut values = results.into_iter().collect::<Result<Vec<T>, E>>()?;
-        values.rotate_right(witness);
+        values.rotate_right(first);
         Ok(values)
     }
 }

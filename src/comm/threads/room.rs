@@ -37,9 +37,11 @@ impl Room {
         Arc::new(Self { deadline, board: Mutex::default() })
     }
 
-    /// The world rank that failed first, or first saw another fail.
-    pub fn witness(&self) -> Option<usize> {
-        self.board.lock().witness()
+    /// The world ranks whose errors best explain the first failure, the best first: one that left
+    /// too early, and the one that failed first or first saw another fail.
+    pub fn suspects(&self) -> impl Iterator<Item = usize> {
+        let board = self.board.lock();
+        board.leaver.into_iter().chain(board.witness())
     }
 
     /// Makes a rank leave all its endpoints.
@@ -166,6 +168,7 @@ impl Member {
                     });
                 }
                 Endpoint { has_left: true, world_rank, .. } => {
+                    board.leaver = Some(world_rank);
                     failure::of_rank(world_rank, &failure::LEFT)
                 }
                 Endpoint { world_rank, .. } if time_left.is_zero() => {
