@@ -68,7 +68,8 @@ struct Softmax {
       offset[half] = quad_max(top - before > lag ? top : before);
       subtrahend[half] = to_base_2(zero_if_empty(offset[half]));
       shrink[half] = ex2(to_base_2(before) - subtrahend[half]);
-      mass[half] *= shrink[half];
+      // Never fused into the next addition, or a row's bits could depend on the tile that it is in.
+      mass[half] = __fmul_rn(mass[half], shrink[half]);
       factor[half] = scale * LOG2_E;
     }
   }
