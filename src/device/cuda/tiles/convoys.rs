@@ -14,6 +14,7 @@ use super::segments::Item;
 use super::shape::Shape;
 use super::turns::Visit;
 use crate::device::cuda::params::{Section, TILE_ROWS};
+use crate::intervals::overlap;
 
 /// A piece has at most these fractions of a multiprocessor's steps: before the tail, and in it.
 const FRACTIONS: [u64; 2] = [3, 24];
@@ -129,7 +130,7 @@ impl Convoys {
             let first = bounds.partition_point(|&bound| bound <= start) - 1;
             let met = (first..).take_while(|&tier| bounds[tier] < end);
             clipped.extend(met.map(|tier| {
-                (tier, visit.part(start.max(bounds[tier])..end.min(bounds[tier + 1])))
+                (tier, visit.part(overlap(&visit.tiles, &(bounds[tier]..bounds[tier + 1]))))
             }));
         }
         clipped.sort_by_key(|&(tier, _)| tier);

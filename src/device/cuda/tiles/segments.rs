@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::run_at;
 use super::tracks::Tracks;
 use crate::device::cuda::params::{self, EDGE_MOVES};
+use crate::intervals::overlap;
 use crate::plan::span::{Edge, Span};
 
 #[derive(Clone, Debug)]
@@ -146,7 +147,7 @@ fn gather<'a>(
     // The row after the previous span's last, and the interval of that last one.
     let mut previous: Option<(u32, Range<u32>)> = None;
     for span in spans.take_while(|span| span.rows.start < rows.end) {
-        let own = span.rows.start.max(rows.start)..span.rows.end.min(rows.end);
+        let own = overlap(&span.rows, rows);
         // Edges never move back.
         let (lowest, highest) = (span.interval(own.start), span.interval(own.end - 1));
         if let Some((next_row, last)) = previous {

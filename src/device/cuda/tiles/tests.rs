@@ -11,6 +11,7 @@ use super::{List, Lists, Shape, Tiling, run_at};
 use crate::device::cuda::driver::Properties;
 use crate::device::cuda::params::{self, EDGE_MOVES, Instance, KeyItem, QueryItem, Segment, Visit};
 use crate::device::kernels::{KeyBlock, Problem};
+use crate::intervals::overlap;
 use crate::plan::span::{Edge, Span, Visibility};
 use crate::{Config, Documents, Family, MaskRange, RangeKind, Schedule, limits};
 
@@ -119,7 +120,7 @@ fn case() -> impl Strategy<Value = Case> {
             let last = span.interval(span.rows.end - 1);
             let collides = |other: &Span| {
                 let mut shared = span.rows.clone().filter(|row| other.rows.contains(row));
-                shared.any(|row| !overlap(span.interval(row), other.interval(row)).is_empty())
+                shared.any(|row| !overlap(&span.interval(row), &other.interval(row)).is_empty())
             };
             if !last.is_empty() && last.end <= column_end && !spans.iter().any(collides) {
                 spans.push(span);
@@ -175,10 +176,6 @@ fn key_lists(case: &Case, machine: ([usize; 2], Tiling, Properties)) -> (Shape, 
     lists_for(&case.column_runs, &case.row_runs, visibility, machine)
 }
 
-fn overlap(left: Range<u32>, right: Range<u32>) -> Range<u32> {
-    left.start.max(right.start)..left.end.min(right.end)
-}
-
 fn unsigned(range: Range<i32>) -> Range<u32> {
     range.start as u32..range.end as u32
 }
@@ -220,8 +217,8 @@ impl Lists {
                 };
                 edge(span.start)..edge(span.end)
             });
-            assert_eq!(overlap(unmasked.clone(), seen.clone()).len(), unmasked.len());
-            overlap(seen, columns.clone())
+            assert_eq!(overlap(&unmasked, &seen).len(), unmasked.len());
+            overlap(&seen, &columns)
         };
         rows.map(interval).collect()
     }
