@@ -4,27 +4,17 @@
 #include "common/softmax.cuh"
 #include "common/sums.cuh"
 
-DEVICE void raise_max_logit(float* of_head, float score) {
-  // All blocks share a few addresses, and most of them have nothing to add. Adding 0 turns -0 into
-  // +0, or the order of blocks could decide the sign.
-  if (score > load_relaxed(of_head)) max_global(of_head, score + 0.0f);
-}
-
-// Finishes the softmax of the thread's rows, counting the sink or the earlier blocks, and reports
-// their largest scores if those are asked for.
+// Finishes the softmax of the thread's rows, counting the sink or the earlier blocks.
 DEVICE void blend_rows(const AttentionParams& params, QueryTile tile, const Softmax& softmax,
                        Blend (&blends)[2]) {
   float others[2] = {-INFINITY, -INFINITY};
-  if (params.key_block > 0 || params.sinks || params.max_logits) {
+  if (params.key_block > 0 || params.sinks) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Query query = tile.query(params.packing, row_of(half));
       const float* other =
           params.key_block > 0 ? statistic_of(params.lse, query) : params.sinks + query.head;
-      if (query.real && (params.key_block > 0 || params.sinks)) others[half] = load_global(other);
-      if (query.real && params.max_logits && lane() % 4 == 0) {
-        raise_max_logit(params.max_logits + query.head, softmax.offset[half]);
-      }
+      if (query.real) others[half] = load_global(other);
     }
   }
   blends[0] = softmax.finish(0, others[0]), blends[1] = softmax.finish(1, others[1]);
@@ -36,6 +26,20 @@ DEVICE void store_statistic(const AttentionParams& params, const Tensor& to, Que
   const int half = lane() % 2;
   const Query query = tile.query(params.packing, row_of(half));
   if (query.real && lane() % 4 < 2) store_global(statistic_of(to, query), half ? lower : upper);
+}
+
+// Raises each head's largest score to those of the quad's two rows, if that is asked for.
+DEVICE void raise_max_logits(const AttentionParams& params, QueryTile tile,
+                             const Softmax& softmax) {
+  if (!params.max_logits) return;
+  const int half = lane() % 2;
+  const Query query = tile.query(params.packing, row_of(half));
+  if (!query.real || lane() % 4 >= 2) return;
+  const float score = half ? softmax.offset[1] : softmax.offset[0];
+  float* of_head = params.max_logits + query.head;
+  // All blocks share a few addresses, and most of them have nothing to add. Adding 0 turns -0 into
+  // +0, or the order of blocks could decide the sign.
+  if (score > load_relaxed(of_head)) max_global(of_head, score + 0.0f);
 }
 
 // Normalises `out`, and merges it with the other blocks'.

@@ -94,6 +94,7 @@ struct Kernel {
       if (params.remainder.address) store_remainder<Element>(params, tile, out[fragment]);
       const Tile<Owned::ROWS, V_DIM> stage = {q.address};
       owned.template store_queries<Element>(params.out, stage, fragment, out[fragment]);
+      raise_max_logits(params, tile, softmax[fragment]);
     }
   }
 };

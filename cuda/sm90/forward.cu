@@ -154,6 +154,7 @@ struct Kernel {
       }
       if (tile.end > job.first_remainder && params.remainder.address)
         store_remainder<Element>(params, tile, out);
+      raise_max_logits(params, tile, softmax);
       __syncwarp();  // Or ptxas takes this loop for divergent, and uses no uniform registers in it.
     }
   }
