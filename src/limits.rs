@@ -22,7 +22,7 @@ pub const MAX_RANGES: usize = 1 << 24;
 /// at which some range begins, ends or crosses another. A mask of aligned blocks counts one for
 /// each block.
 pub const MAX_RANGE_CUTS: usize = 1 << 30;
-/// Bounds a GPU's work lists. It counts the tiles of 128 keys (64 at some head dims) times the
+/// Bounds a GPU's work lists. It counts the tiles of 128 keys (64 or 32 for wide heads) times the
 /// separate runs of queries that see each, and likewise for tiles of queries. What lies side by
 /// side is one run, so only scattered completions and sparse masks come near it.
 pub const MAX_MEETINGS: usize = 1 << 23;
