@@ -215,9 +215,9 @@ struct Selection {
 };
 
 struct CopyParams {
-  struct Selection from, to;
+  /// The addend may be absent.
+  struct Selection from, to, addend;
   struct Extent extent;
-  uint32_t add;
 };
 
 struct FillParams {

@@ -116,6 +116,10 @@ impl Rows {
         }
     }
 
+    pub fn with(&self, other: &Self) -> Self {
+        Self::union([self.runs(), other.runs()].concat())
+    }
+
     pub fn intersection(&self, other: &Self) -> Self {
         other.runs.iter().flat_map(|run| self.within(run.clone())).map(|(run, _)| run).collect()
     }

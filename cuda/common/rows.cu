@@ -31,16 +31,18 @@ DEVICE void copy_bits(char* to, const char* from, bool four_bytes) {
 template <int WIDTH>
 DEVICE void copy(const CopyParams& params) {
   const Tensor &source = params.from.tensor, &target = params.to.tensor;
+  const Tensor& addend = params.addend.tensor;
   for_each_position<WIDTH>(params.extent, target, [&](u64 row, u64 head, u64 column) {
     const char* from = address_of(source, selected_row(params.from.runs, row), head, column);
     char* to = address_of(target, selected_row(params.to.runs, row), head, column);
-    if (!params.add && source.element_type == target.element_type) {
+    if (!addend.address && source.element_type == target.element_type) {
       return copy_bits<WIDTH>(to, from, target.element_type == TYPE_F32);
     }
     auto elements = read_elements<WIDTH>(source.element_type, from);
-    if (params.add) {
-      const auto present = read_elements<WIDTH>(target.element_type, to);
-      for (int i = 0; i < WIDTH; ++i) elements.values[i] += present.values[i];
+    if (addend.address) {
+      const char* other = address_of(addend, selected_row(params.addend.runs, row), head, column);
+      const auto more = read_elements<WIDTH>(addend.element_type, other);
+      for (int i = 0; i < WIDTH; ++i) elements.values[i] += more.values[i];
     }
     write_elements(target.element_type, to, elements);
   });

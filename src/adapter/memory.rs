@@ -53,7 +53,7 @@ impl<F: Framework> Form<F> {
             Err(Error::tensor(name, format!("{target:?}"), format!("{source:?}")))?;
         }
         if !from.is_empty() {
-            let copy = RowCopy { from: from.into(), to: to.into(), rows: from.rows, add: false };
+            let copy = RowCopy { from: from.into(), to: to.into(), rows: from.rows, addend: None };
             // SAFETY: both views are of one shape and borrowed meanwhile, and the target is fresh.
             unsafe { device.kernels.copy_rows(device.runtime.stream(), &copy)? };
         }

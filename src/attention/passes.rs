@@ -144,8 +144,7 @@ pub(super) unsafe fn backward(
             } else {
                 d_sinks
             };
-            let add =
-                RowCopy { from: share.into(), to: d_sinks.into(), rows: share.rows, add: true };
+            let add = RowCopy::adding(share.into(), d_sinks.into(), share.rows);
             // SAFETY: as above; the executor has written delta, and has ended in this stream's
             // order.
             unsafe {

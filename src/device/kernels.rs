@@ -170,8 +170,14 @@ pub(crate) struct RowCopy {
     pub from: Selection,
     pub to: Selection,
     pub rows: usize,
-    /// Adds to the destination, in f32, and rounds to its type.
-    pub add: bool,
+    /// Is added on the way, in f32. It may be the destination itself.
+    pub addend: Option<Selection>,
+}
+
+impl RowCopy {
+    pub fn adding(from: Selection, to: Selection, rows: usize) -> Self {
+        Self { from, to, rows, addend: Some(to) }
+    }
 }
 
 /// A partial result: out, and the statistic LSE.

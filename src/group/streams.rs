@@ -29,18 +29,22 @@ impl<'a> Streams<'a> {
         let compute = group.device().runtime.stream();
         let transfer = group.0.side_stream.filter(|_| exchanges).unwrap_or(compute);
         let streams = Self { group, compute, transfer, tag };
-        streams.order(compute, transfer)?;
+        streams.await_launches()?;
         Ok(streams)
     }
 
-    /// Makes each stream wait for what the other has been given so far.
-    pub fn meet(&self) -> Result<()> {
-        self.order(self.compute, self.transfer)?;
+    /// Makes the compute stream wait for the transfers so far.
+    pub fn await_transfers(&self) -> Result<()> {
         self.order(self.transfer, self.compute)
     }
 
+    /// Makes the transfer stream wait for the launches so far.
+    pub fn await_launches(&self) -> Result<()> {
+        self.order(self.compute, self.transfer)
+    }
+
     pub fn close(mut self) -> Result<()> {
-        self.order(self.transfer, self.compute)?;
+        self.await_transfers()?;
         self.transfer = self.compute;
         Ok(())
     }
@@ -63,6 +67,6 @@ impl Drop for Streams<'_> {
     fn drop(&mut self) {
         // Only a failing call skips `close`, and so has a transfer stream to wait for here. If even
         // this fails, the device is lost and runs nothing more.
-        let _ = self.order(self.transfer, self.compute);
+        let _ = self.await_transfers();
     }
 }

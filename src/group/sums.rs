@@ -75,7 +75,7 @@ impl Group {
         let (stream, table) =
             (device.runtime.stream(), self.result(DType::F32, [self.size(), 1, count])?);
         let own = Raw::dense(values.address, DType::F32, [1, 1, count]);
-        let copy = RowCopy { from: own.into(), to: table.raw().into(), rows: 1, add: false };
+        let copy = RowCopy { from: own.into(), to: table.raw().into(), rows: 1, addend: None };
         // SAFETY: the caller vouches for the values, and the table is fresh.
         unsafe {
             device.kernels.copy_rows(stream, &copy)?;
@@ -114,7 +114,7 @@ impl Group {
             from: sums.raw().into(),
             to: real.of(target, table),
             rows: total.rows,
-            add: false,
+            addend: None,
         };
         // SAFETY: the shapes are equal, and the transfer has ended in this stream's order.
         unsafe { device.kernels.copy_rows(device.runtime.stream(), &copy) }

@@ -116,9 +116,10 @@ impl Streams<'_> {
     /// writes what is sent, and nothing else uses `staging` or the rows received.
     pub unsafe fn run(&self, transfer: &Transfer, mut staging: Arena) -> Result<bool> {
         let (device, me, stream) = (self.group.device(), self.group.rank(), self.transfer);
-        let copy = |from, to, rows, add| {
+        let copy = |from, to, rows, add: bool| {
+            let addend = add.then_some(to);
             // SAFETY: each side is one of the caller's entries, or staging carved for that entry.
-            unsafe { device.kernels.copy_rows(stream, &RowCopy { from, to, rows, add }) }
+            unsafe { device.kernels.copy_rows(stream, &RowCopy { from, to, rows, addend }) }
         };
         let mut wire = |entry: &PeerRows| {
             entry.in_place().unwrap_or_else(|| staging.tensor(entry.wire, entry.shape()))

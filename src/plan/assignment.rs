@@ -5,7 +5,7 @@ use super::buffers::Extents;
 use super::choice::Choice;
 use super::cost::{RankCost, Share};
 use super::heads::Heads;
-use super::holding::{SIDES, Side};
+use super::holding::SIDES;
 use super::sub_batch::SubBatch;
 use super::teams::{Team, Teams};
 use crate::{Config, Strategy};
@@ -52,7 +52,6 @@ impl<'a> Assignment<'a> {
     pub fn extents(self) -> Extents {
         let Self { sub_batch, teams, choice, rank, .. } = self;
         let (team, regroups) = (self.team(), teams.members > 1);
-        let keys = &sub_batch.holdings(Side::Key)[rank].rows;
         let extents = Extents {
             local_rows: sub_batch.covered[0].len(),
             own: SIDES.map(|side| sub_batch.holdings(side)[rank].tokens.len()),
@@ -60,10 +59,10 @@ impl<'a> Assignment<'a> {
             members: teams.members,
             shares_kv_heads: teams.members > self.config.kv_heads,
             regroups,
-            gaps: if regroups { 0 } else { keys.end() - keys.len() },
             gathers: choice.strategy == Strategy::AllGather,
             received: team.received,
             sent: team.sent,
+            blocks: team.blocks,
             stride: choice.stride,
             chunks: choice.chunks,
             chunk: self.heads().chunk(0, choice.stride).count(),
@@ -79,12 +78,10 @@ impl<'a> Assignment<'a> {
 
     fn cost(self) -> RankCost {
         let (extents, heads) = (self.extents(), self.heads().count());
-        let rings = extents.exchanges() && !extents.gathers;
         let share = Share {
             pairs: self.team().pairs,
             heads,
             other_heads: self.choice.team_heads.minus(heads),
-            stages: 1 + if rings { self.teams.distances.len() } else { 0 },
         };
         RankCost::new(&extents, &share, self.config)
     }

@@ -2,6 +2,7 @@
 
 use super::heads::HeadCount;
 use super::span::Pass;
+use super::stages::BlockSizes;
 use super::teams::Flow;
 use crate::{Config, DType};
 
@@ -68,12 +69,12 @@ pub(crate) struct Extents {
     pub shares_kv_heads: bool,
     /// Whether tokens move to the team before any attention.
     pub regroups: bool,
-    /// Rows of padding that stay between the team's keys.
-    pub gaps: usize,
     /// Whether all remote keys arrive in one stage, among the team's own.
     pub gathers: bool,
     pub received: Flow,
     pub sent: Flow,
+    /// The blocks in which the received keys arrive, unless they are gathered.
+    pub blocks: BlockSizes,
     /// KV heads in a chunk, and the number of chunks.
     pub stride: usize,
     pub chunks: usize,
@@ -92,9 +93,10 @@ impl Extents {
         [self.held[0] - self.own[0], self.held[1] - self.own[1]]
     }
 
-    /// Whether dK and dV are summed in f32 before they are final.
-    pub fn sums_key_gradients(&self) -> bool {
-        self.sent.rows > 0 || (self.gathers && self.received.rows > 0)
+    /// A bound on the keys that go to several teams, and whose gradients therefore need f32 sums.
+    pub fn summed_keys(&self) -> usize {
+        let Flow { rows, largest, .. } = self.sent;
+        self.held[1].min(rows / 2).min(rows - largest)
     }
 
     fn shares_keys(&self) -> bool {
@@ -130,9 +132,9 @@ pub(crate) struct Buffers {
     pub results: Slots,
     /// A stage's keys and values.
     pub blocks: Slots,
-    /// A ring stage's dK and dV, on their way to the owner.
+    /// Their gradients, on their way to the owners.
     pub partials: Slots,
-    /// A chunk's f32 dK and dV.
+    /// A chunk's f32 dK and dV of the keys that go to several teams.
     pub sums: Slots,
     /// The f32 dK and dV of KV heads that several members share.
     pub shared_sums: Slots,
@@ -145,7 +147,7 @@ pub(crate) struct Buffers {
 
 impl Buffers {
     pub fn new(extents: &Extents, config: &Config, dtype: DType, pass: Pass) -> Self {
-        let Extents { own, held, members, received, sent, chunk, .. } = *extents;
+        let Extents { own, held, members, received, sent, blocks, chunk, .. } = *extents;
         let [row, wide_row] =
             [dtype, DType::F32].map(|dtype| RowBytes::new(config, dtype, extents.shares_kv_heads));
         let when = |needed: bool, bytes: usize| if needed { bytes } else { 0 };
@@ -153,13 +155,12 @@ impl Buffers {
 
         let block_rows = match extents.gathers {
             true => when(received.rows > 0, held[1] + received.rows),
-            false => received.largest,
+            false => blocks.largest,
         };
-        let home_rows = held[1] + extents.gaps + when(extents.gathers, received.rows);
-        // A ring's block is received, and its gradient sent, in place.
+        // Keys that have a ring's block to themselves are received, and their gradients sent, in place.
         let (staged_keys, key_messages) = match extents.gathers {
             true => (sent.rows + received.rows, 2 * (sent.peers + received.peers)),
-            false => (sent.largest, 2),
+            false => (sent.largest + blocks.largest_joined, 4),
         };
         let regrouped = |heads| row.inputs(pass, heads).max(row.results(pass, heads));
         let team_bytes = regrouped(extents.team_chunk.minus(chunk).of_rows(own))
@@ -173,7 +174,7 @@ impl Buffers {
             Slots { offset: bytes - count * size, bytes: size, count }
         };
         let by_chunk = extents.chunks.min(2);
-        let by_round = if extents.gathers { by_chunk } else { 2 };
+        let by_round = if extents.gathers { by_chunk } else { blocks.count.clamp(1, 2) };
         Self {
             inputs: slots(
                 by_chunk,
@@ -186,12 +187,8 @@ impl Buffers {
                 when(extents.regroups, row.results(pass, chunk.of_rows(held))),
             ),
             blocks: slots(by_round, 2, block_rows * row.keys(chunk)),
-            partials: slots(2, 2, when(backward && !extents.gathers, block_rows * row.keys(chunk))),
-            sums: slots(
-                by_chunk,
-                2,
-                when(backward && extents.sums_key_gradients(), home_rows * wide_row.keys(chunk)),
-            ),
+            partials: slots(by_round, 2, when(backward, block_rows * row.keys(chunk))),
+            sums: slots(1, 2, when(backward, extents.summed_keys() * wide_row.keys(chunk))),
             shared_sums: slots(
                 1,
                 2,

@@ -50,7 +50,6 @@ pub(super) struct Share {
     pub heads: HeadCount,
     /// The heads of the team's other members, a shared KV head once for each.
     pub other_heads: HeadCount,
-    pub stages: usize,
 }
 
 impl RankCost {
@@ -111,7 +110,8 @@ fn modelled_time(
 ) -> std::time::Duration {
     let cluster = config.cluster;
     let (near, far) = (u128::from(cluster.node_gb_per_s), u128::from(cluster.network_gb_per_s));
-    let [chunks, stages] = [extents.chunks, share.stages].map(|count| count as u128);
+    let launches = 1 + if extents.gathers { 0 } else { extents.blocks.count };
+    let [chunks, stages] = [extents.chunks, launches].map(|count| count as u128);
     let dims = (config.qk_dim + config.v_dim) as u128;
     let rows = (extents.held[0] * share.heads.query) as u128;
 
@@ -119,10 +119,7 @@ fn modelled_time(
     let operations = pairs * dims * OPERATIONS_PER_PAIR_AND_DIM;
     let arithmetic = operations / (u128::from(cluster.tflops) * 1000);
     let idle = arithmetic * chunks * IDLE_ROWS_PER_LAUNCH / rows.max(IDLE_ROWS_PER_LAUNCH);
-    let merges = match (extents.gathers, extents.received.peers) {
-        (true, _) | (_, 0) => 0,
-        (false, peers) => peers as u128 + 1,
-    };
+    let merges = if stages > 1 { stages } else { 0 };
     let carry = merges * rows * dims * CARRIED_BYTES_PER_ELEMENT / MEMORY_BYTES_PER_NANOSECOND;
     let compute = arithmetic + idle + carry + chunks * stages * ROUND_NANOSECONDS;
 

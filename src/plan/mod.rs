@@ -13,11 +13,14 @@ mod choice;
 mod cost;
 pub(crate) mod heads;
 pub(crate) mod holding;
+mod links;
 pub(crate) mod rank_schedule;
 mod restrict;
+pub(crate) mod returns;
 mod schedule;
 mod search;
 pub(crate) mod span;
+mod stages;
 mod sub_batch;
 mod teams;
 #[cfg(test)]

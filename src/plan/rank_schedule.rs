@@ -1,5 +1,6 @@
 //! One rank's schedule for one sub-batch: what it trades with its team, and then its stages.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Schedule;
@@ -7,6 +8,8 @@ use super::assignment::Assignment;
 use super::buffers::Extents;
 use super::heads::Heads;
 use super::holding::{Placed, SIDES, Side};
+use super::links::{RankLink, StageLinks};
+use super::returns::{Addition, Returns};
 use super::span::{KeyBlock, Token};
 use super::sub_batch::Queries;
 use crate::Result;
@@ -34,8 +37,21 @@ pub(crate) struct Target<R> {
     pub rank: usize,
     /// The keys' rows in the tensors that hold the team's keys.
     pub rows: R,
-    /// Their rows in the home block, where the gradients that come back are added.
-    pub home_rows: R,
+    /// What becomes of the gradients that come back.
+    pub additions: Vec<Addition<R>>,
+}
+
+/// Keys that travel in one exchange: those of one distance around a ring, or all that are gathered.
+#[derive(Debug)]
+pub(crate) struct Hop<R> {
+    pub sources: Vec<Source<R>>,
+    pub targets: Vec<Target<R>>,
+}
+
+impl<R> Default for Hop<R> {
+    fn default() -> Self {
+        Self { sources: Vec::new(), targets: Vec::new() }
+    }
 }
 
 /// One launch for each chunk of heads, and the transfers that feed it.
@@ -44,8 +60,15 @@ pub(crate) struct Stage<R> {
     pub keys: usize,
     /// An index into the sub-batch's blocks. A stage in which this rank only sends has none.
     pub block: Option<usize>,
-    pub sources: Vec<Source<R>>,
-    pub targets: Vec<Target<R>>,
+    /// By ascending distance, on all ranks alike, so that no two wait for each other.
+    pub hops: Vec<Hop<R>>,
+}
+
+impl<R> Stage<R> {
+    /// Whether the block has other teams' keys, and so lies in a buffer.
+    pub fn receives(&self) -> bool {
+        self.hops.iter().any(|hop| !hop.sources.is_empty())
+    }
 }
 
 /// `R` stands for a set of rows, in the form that the executor keeps them. Arrays of two are
@@ -110,8 +133,7 @@ impl HeldRows {
     fn new(assignment: Assignment<'_>) -> Self {
         let (team, extents) = (assignment.team(), assignment.extents());
         let keys = team.held(Side::Key);
-        let gathered = if extents.gathers { team.needed.runs() } else { &[] };
-        let home = Rows::union([keys.runs(), gathered].concat());
+        let home = if extents.gathers { keys.with(&team.needed) } else { keys.clone() };
         // Rows that are copied anyway leave their padding behind.
         let held = SIDES.map(|side| match extents.regroups {
             true => tight(team.held(side)),
@@ -162,11 +184,10 @@ impl<'a> Builder<'a> {
     fn build<R>(mut self, keep: &mut impl FnMut(&Rows) -> R) -> (RankSchedule<R>, Work) {
         let (Assignment { sub_batch, teams, choice, rank, .. }, extents) =
             (self.assignment, self.extents);
-        let distances = if extents.exchanges() { &teams.distances[..] } else { &[] };
-        let (together, one_by_one) =
-            distances.split_at(if extents.gathers { distances.len() } else { 0 });
-        let mut stages = vec![self.stage(together, keep)];
-        stages.extend(one_by_one.chunks(1).map(|distance| self.stage(distance, keep)));
+        let links = StageLinks::of_rank(teams, rank, &extents);
+        let leaving = links.iter().flat_map(|stage| &stage.leaving);
+        let mut returns = Returns::new(leaving.map(|link| rows_of(self.keys, &link.tokens)));
+        let stages = links.into_iter().map(|links| self.stage(links, &mut returns, keep)).collect();
 
         let (queries, keys) = (self.queries.placed, self.keys);
         let members = (rank - rank % teams.members..).zip(&choice.heads).map(|(rank, heads)| {
@@ -195,42 +216,35 @@ impl<'a> Builder<'a> {
         (schedule, Work { samples: self.queries.samples, tokens, blocks: self.blocks })
     }
 
-    /// Builds the next stage. It takes keys from the teams that are `distances` behind in the ring,
-    /// and gives keys to those as far ahead.
-    fn stage<R>(&mut self, distances: &[usize], keep: &mut impl FnMut(&Rows) -> R) -> Stage<R> {
-        let Assignment { sub_batch, teams, rank, .. } = self.assignment;
-        let ranks = teams.teams.len() * teams.members;
-        let arriving = Vec::from_iter(distances.iter().map(|distance| {
-            let source = (rank + ranks - distance * teams.members) % ranks;
-            (
-                source,
-                self.assignment.team().needed.intersection(teams.of_rank(source).held(Side::Key)),
-            )
-        }));
-        let leaving = distances.iter().map(|distance| {
-            let target = (rank + distance * teams.members) % ranks;
-            (target, self.keys.tokens.intersection(&teams.of_rank(target).needed))
-        });
-
+    /// Builds the next stage, from the rank's links in it.
+    fn stage<R>(
+        &mut self,
+        links: StageLinks,
+        returns: &mut Returns,
+        keep: &mut impl FnMut(&Rows) -> R,
+    ) -> Stage<R> {
         let is_first = self.blocks.is_empty();
+        let arriving = links.arriving.iter().flat_map(|link| link.tokens.runs().iter().cloned());
+        let arriving = Rows::union(arriving.collect());
         let keys = match is_first {
             true => self.home,
-            false => Placed { tokens: &arriving[0].1, rows: &tight(&arriving[0].1) },
+            false => Placed { tokens: &arriving, rows: &tight(&arriving) },
         };
-        let block = (is_first || !keys.tokens.is_empty()).then(|| {
-            self.blocks.push(sub_batch.block(&self.queries, keys));
+        let block = (is_first || !arriving.is_empty()).then(|| {
+            self.blocks.push(self.assignment.sub_batch.block(&self.queries, keys));
             self.blocks.len() - 1
         });
-        let sources = arriving.iter().filter(|(_, tokens)| !tokens.is_empty());
-        let sources = sources
-            .map(|&(rank, ref tokens)| Source { rank, block_rows: keep(&rows_of(keys, tokens)) });
-        let sources = sources.collect();
-        let targets =
-            leaving.filter(|(_, tokens)| !tokens.is_empty()).map(|(rank, tokens)| Target {
-                rank,
-                rows: keep(&rows_of(self.keys, &tokens)),
-                home_rows: keep(&rows_of(self.home, &tokens)),
-            });
-        Stage { keys: keys.rows.end(), block, sources, targets: targets.collect() }
+
+        let mut hops = BTreeMap::<usize, Hop<R>>::new();
+        for RankLink { hop, rank, tokens } in links.arriving {
+            let source = Source { rank, block_rows: keep(&rows_of(keys, &tokens)) };
+            hops.entry(hop).or_default().sources.push(source);
+        }
+        for RankLink { hop, rank, tokens } in links.leaving {
+            let rows = rows_of(self.keys, &tokens);
+            let target = Target { rank, rows: keep(&rows), additions: returns.next(&rows, keep) };
+            hops.entry(hop).or_default().targets.push(target);
+        }
+        Stage { keys: keys.rows.end(), block, hops: hops.into_values().collect() }
     }
 }

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::holding::Side;
+use super::stages::{BlockSizes, Blocks, Link};
 use super::sub_batch::SubBatch;
 use crate::intervals::overlap;
 use crate::rows::Rows;
@@ -40,9 +41,28 @@ pub(crate) struct Team {
     pub pairs: u64,
     pub received: Flow,
     pub sent: Flow,
+    /// How a ring would deal the received keys into blocks.
+    pub blocks: BlockSizes,
 }
 
 impl Team {
+    fn new(sub_batch: &SubBatch, members: Range<usize>) -> Self {
+        let pooled = |side| {
+            let holdings = sub_batch.holdings(side)[members.clone()].iter();
+            Rows::union(holdings.flat_map(|held| held.tokens.runs().iter().cloned()).collect())
+        };
+        let queries = pooled(Side::Query);
+        Self {
+            keys: sub_batch.has_separate_keys().then(|| pooled(Side::Key)),
+            needed: sub_batch.needed_by(&queries),
+            pairs: sub_batch.pairs(&queries),
+            queries,
+            received: Flow::default(),
+            sent: Flow::default(),
+            blocks: BlockSizes::default(),
+        }
+    }
+
     /// The tokens of all members.
     pub fn held(&self, side: Side) -> &Rows {
         self.keys.as_ref().filter(|_| side == Side::Key).unwrap_or(&self.queries)
@@ -54,53 +74,76 @@ pub(crate) struct Teams {
     /// The number of ranks in a team. They are consecutive.
     pub members: usize,
     pub teams: Vec<Team>,
-    /// Each distance around the ring at which some team needs keys, ascending.
-    pub distances: Vec<usize>,
+    /// The stages of a ring after the home stage.
+    pub remote_stages: usize,
+    /// The most keys that a team holds, which is also the most in a block of a ring.
+    capacity: usize,
+    /// The most pairs of a team.
+    busiest: u64,
+    holders: Vec<(Range<u32>, usize)>,
 }
 
 impl Teams {
     pub fn new(sub_batch: &SubBatch, members: usize, ranks_per_node: usize) -> Self {
         let ranks = sub_batch.holdings(Side::Query).len();
-        let mut teams = Vec::from_iter((0..ranks).step_by(members).map(|first| {
-            let pooled = |side| {
-                let holdings = sub_batch.holdings(side)[first..first + members].iter();
-                Rows::union(holdings.flat_map(|held| held.tokens.runs().iter().cloned()).collect())
-            };
-            let (queries, keys) =
-                (pooled(Side::Query), sub_batch.has_separate_keys().then(|| pooled(Side::Key)));
-            let (needed, pairs) = (sub_batch.needed_by(&queries), sub_batch.pairs(&queries));
-            Team { queries, keys, needed, pairs, received: Flow::default(), sent: Flow::default() }
-        }));
-        let (count, holders) = (teams.len(), holders(&teams));
-        let node = |team: usize| team * members / ranks_per_node;
-        let (mut rows_from, mut distance_is_used) = (vec![0; count], vec![false; count]);
-        for target in (0..count).filter(|_| count > 1) {
-            for run in teams[target].needed.runs() {
-                let first = holders.partition_point(|(held, _)| held.end <= run.start);
-                for (held, holder) in
-                    holders[first..].iter().take_while(|(held, _)| held.start < run.end)
-                {
-                    rows_from[*holder] += overlap(held, run).len();
-                }
-            }
-            for (source, rows) in rows_from.iter_mut().map(std::mem::take).enumerate() {
-                if rows > 0 && source != target {
-                    let far = node(source) != node(target);
-                    teams[target].received.add(rows, far);
-                    teams[source].sent.add(rows, far);
-                    distance_is_used[(target + count - source) % count] = true;
-                }
-            }
-        }
-        Self {
+        let teams = (0..ranks).step_by(members);
+        let teams = Vec::from_iter(teams.map(|first| Team::new(sub_batch, first..first + members)));
+        let mut all = Self {
             members,
+            remote_stages: 0,
+            capacity: teams.iter().map(|team| team.held(Side::Key).len()).fold(0, usize::max),
+            busiest: teams.iter().map(|team| team.pairs).fold(0, u64::max),
+            holders: if teams.len() > 1 { holders(&teams) } else { Vec::new() },
             teams,
-            distances: (1..count).filter(|&distance| distance_is_used[distance]).collect(),
+        };
+        let count = all.teams.len();
+        let node = |team: usize| team * members / ranks_per_node;
+        for target in 0..count {
+            let links = all.links_into(target);
+            for &Link { distance, rows } in &links {
+                let source = (target + count - distance) % count;
+                let far = node(source) != node(target);
+                all.teams[target].received.add(rows, far);
+                all.teams[source].sent.add(rows, far);
+            }
+            if links.len() > all.remote_stages {
+                let fewest = Blocks::new(&links, all.capacity, 0).sizes.count;
+                all.remote_stages = all.remote_stages.max(fewest);
+            }
         }
+        for target in 0..count {
+            all.teams[target].blocks = all.blocks_of(target).sizes;
+        }
+        all
     }
 
     pub fn of_rank(&self, rank: usize) -> &Team {
         &self.teams[rank / self.members]
+    }
+
+    /// The distance of each link into the team of `rank`, ascending, with its stage in a ring.
+    pub fn stages_into(&self, rank: usize) -> impl Iterator<Item = (usize, usize)> {
+        let blocks = self.blocks_of(rank / self.members);
+        let first = blocks.first_stage(self.remote_stages, self.of_rank(rank).pairs, self.busiest);
+        blocks.links.into_iter().map(move |(link, block)| (link.distance, first + block))
+    }
+
+    fn blocks_of(&self, target: usize) -> Blocks {
+        Blocks::new(&self.links_into(target), self.capacity, self.remote_stages)
+    }
+
+    /// Links are found again each time, since keeping all would take memory for each pair of teams.
+    fn links_into(&self, target: usize) -> Vec<Link> {
+        let count = self.teams.len();
+        let mut rows_from = vec![0; count];
+        for run in self.teams[target].needed.runs() {
+            let first = self.holders.partition_point(|(held, _)| held.end <= run.start);
+            let met = self.holders[first..].iter().take_while(|(held, _)| held.start < run.end);
+            met.for_each(|(held, holder)| rows_from[*holder] += overlap(held, run).len());
+        }
+        let behind = rows_from[..target].iter().rev().chain(rows_from[target + 1..].iter().rev());
+        let links = (1..).zip(behind).map(|(distance, &rows)| Link { distance, rows });
+        links.filter(|link| link.rows > 0).collect()
     }
 }
 

@@ -83,7 +83,7 @@ pub(crate) fn move_rows(
         from: from.of(source, table.address()),
         to: to.of(target.raw(), table.address()),
         rows: to.rows,
-        add: false,
+        addend: None,
     };
     // SAFETY: both sets fit, the target is fresh, and all is freed in the order of this stream.
     unsafe { device.kernels.copy_rows(device.runtime.stream(), &copy)? };

@@ -58,30 +58,26 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
 
     /// The keys and values that the round attends to.
     pub(super) fn block(&self, round: Round<'_>) -> [Raw; 2] {
-        let own = self.held_inputs(round).by_key;
-        if round.is_first && round.stage.sources.is_empty() {
-            return own;
-        }
-        let slot = self.resources.arena(self.resources.buffers.blocks, round.index);
-        self.buffers_like(own, slot, self.resources.dtype, round.stage.keys)
-    }
-
-    /// Where dK and dV of the chunk's home block go. Other teams' contributions are added to them.
-    pub(super) fn home_gradients(&self, round: Round<'_>) -> [Raw; K] {
-        let (schedule, results) = (self.resources.schedule, self.held_results(round).by_key);
-        if !schedule.extents.sums_key_gradients() {
-            return results;
-        }
-        let slot = self.resources.arena(self.resources.buffers.sums, round.chunk);
-        self.buffers_like(results, slot, DType::F32, schedule.stages[0].keys)
+        self.in_block(self.held_inputs(round).by_key, self.resources.buffers.blocks, round)
     }
 
     pub(super) fn block_gradients(&self, round: Round<'_>) -> [Raw; K] {
-        let home = self.home_gradients(round);
-        if round.is_first {
-            return home;
+        self.in_block(self.held_results(round).by_key, self.resources.buffers.partials, round)
+    }
+
+    /// `held` itself if the round has only the team's own keys, and else a buffer.
+    fn in_block<const N: usize>(&self, held: [Raw; N], slots: Slots, round: Round<'_>) -> [Raw; N] {
+        if round.is_first && !round.stage.receives() {
+            return held;
         }
-        let slot = self.resources.arena(self.resources.buffers.partials, round.index);
-        self.buffers_like(home, slot, self.resources.dtype, round.stage.keys)
+        let slot = self.resources.arena(slots, round.index);
+        self.buffers_like(held, slot, self.resources.dtype, round.stage.keys)
+    }
+
+    /// The f32 dK and dV of the keys that go to several teams, while some have yet to come back.
+    pub(super) fn key_sums(&self, round: Round<'_>) -> [Raw; K] {
+        let slot = self.resources.arena(self.resources.buffers.sums, 0);
+        let rows = self.resources.schedule.extents.summed_keys();
+        self.buffers_like(self.held_results(round).by_key, slot, DType::F32, rows)
     }
 }

@@ -1,8 +1,8 @@
 //! The executor: one pipeline for both passes and every strategy.
 //!
-//! A *round* is one stage for one chunk of heads. While a round computes, the transfer stream gives
-//! back the previous round's results and fetches the next one's inputs. The streams meet between
-//! rounds, so two slots of each buffer are enough.
+//! A *round* is one stage for one chunk of heads. While a round computes, the transfer stream fetches
+//! the next one's inputs and gives back the previous one's results. Each stream waits for the other
+//! before it uses a slot again, so two slots of each buffer are enough.
 
 mod locations;
 mod transfers;
@@ -123,20 +123,48 @@ impl<'a, const I: usize, const Q: usize, const K: usize> Executor<'a, I, Q, K> {
     /// The tensors have the plan's shapes. In the order of the caller's stream they are valid,
     /// nothing else writes the inputs, and nothing else uses the results or the workspace.
     pub unsafe fn run(self, mut launch: impl FnMut(Launch<I, Q, K>) -> Result<()>) -> Result<()> {
-        let rounds = self.resources.schedule.extents.chunks * self.resources.schedule.stages.len();
         self.fetch(self.round(0))?;
-        for index in 0..rounds {
-            self.streams.meet()?;
+        for index in 0..self.rounds() {
+            let round = self.round(index);
+            self.streams.await_transfers()?;
             // Transfers go first: once a persistent kernel has started, it leaves them no
-            // multiprocessor.
-            let returns = index > 0 && self.give_back(self.round(index - 1))?;
-            let fetches = index + 1 < rounds && self.fetch(self.round(index + 1))?;
-            let spare = if returns || fetches { self.streams.multiprocessors() } else { 0 };
-            self.launch_of(self.round(index), spare).map_or(Ok(()), &mut launch)?;
+            // multiprocessor. Those of later rounds run beside a launch that they need not await.
+            let overlaps =
+                self.transfer_beside(index)? || !(round.is_last || self.uses_slots(round));
+            let spare = if overlaps { self.streams.multiprocessors() } else { 0 };
+            self.launch_of(round, spare).map_or(Ok(()), &mut launch)?;
         }
-        self.streams.meet()?;
-        self.give_back(self.round(rounds - 1))?;
+        self.transfer_beside(self.rounds())?;
         self.streams.close()
+    }
+
+    /// Enqueues the fetch of the round after `index` and the return of the one before, and says
+    /// whether another rank takes part.
+    ///
+    /// They wait for a launch only if they must. A rank may spend most of a pass on its own keys,
+    /// and the others need those meanwhile.
+    fn transfer_beside(&self, index: usize) -> Result<bool> {
+        let previous = index.checked_sub(1).map(|index| self.round(index));
+        let frees_slots = previous.is_some_and(|round| self.uses_slots(round));
+        if frees_slots {
+            self.streams.await_launches()?;
+        }
+        let fetches = index + 1 < self.rounds() && self.fetch(self.round(index + 1))?;
+        let Some(previous) = previous else { return Ok(fetches) };
+        // The gradients that come back are added to those of the home block.
+        if !frees_slots && K > 0 && !previous.stage.hops.is_empty() {
+            self.streams.await_launches()?;
+        }
+        Ok(self.give_back(previous)? || fetches)
+    }
+
+    /// Whether the round's launch has tensors in the workspace, and not only the caller's.
+    fn uses_slots(&self, round: Round<'_>) -> bool {
+        self.resources.schedule.extents.regroups || round.stage.receives()
+    }
+
+    fn rounds(&self) -> usize {
+        self.resources.schedule.extents.chunks * self.resources.schedule.stages.len()
     }
 
     fn round(&self, index: usize) -> Round<'a> {

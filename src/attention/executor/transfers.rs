@@ -3,9 +3,10 @@
 use super::{Executor, Round};
 use crate::device::kernels::RowCopy;
 use crate::device::raw::Raw;
-use crate::group::transfer::Transfer;
+use crate::group::transfer::{Arena, Transfer};
 use crate::plan::holding::Side;
-use crate::plan::rank_schedule::Stage;
+use crate::plan::rank_schedule::Hop;
+use crate::plan::returns::Place;
 use crate::tensor::select::Pick;
 use crate::{DType, Result};
 
@@ -13,48 +14,70 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
     /// Brings in what the round reads, and says whether another rank took part.
     pub(super) fn fetch(&self, round: Round<'_>) -> Result<bool> {
         let schedule = self.resources.schedule;
-        let regrouped =
+        let mut is_remote =
             round.is_first && schedule.extents.regroups && self.regroup_inputs(round)?;
-        let Stage { sources, targets, .. } = round.stage;
-        if sources.is_empty() && targets.is_empty() {
-            return Ok(regrouped);
-        }
-        let mut transfer = Transfer::new(self.resources.run_table);
-        for (own, block) in self.held_inputs(round).by_key.into_iter().zip(self.block(round)) {
-            targets
-                .iter()
-                .for_each(|target| transfer.send(target.rank, own, target.rows, own.dtype));
-            sources.iter().for_each(|source| {
-                transfer.receive(source.rank, block, source.block_rows, own.dtype)
-            });
-            if round.is_first && !sources.is_empty() {
-                self.copy((own, schedule.held_keys), (block, schedule.home_rows))?;
+        let tensors = self.held_inputs(round).by_key.into_iter().zip(self.block(round));
+        if round.is_first && round.stage.receives() {
+            for (own, block) in tensors.clone() {
+                self.copy((own, schedule.held_keys), (block, schedule.home_rows), None)?;
             }
         }
-        Ok(self.run_transfer(&transfer)? || regrouped)
+        for Hop { sources, targets } in &round.stage.hops {
+            let mut transfer = Transfer::new(self.resources.run_table);
+            for (own, block) in tensors.clone() {
+                for target in targets {
+                    transfer.send(target.rank, own, target.rows, own.dtype);
+                }
+                for source in sources {
+                    transfer.receive(source.rank, block, source.block_rows, own.dtype);
+                }
+            }
+            is_remote |= self.run_transfer(&transfer, self.staging())?;
+        }
+        Ok(is_remote)
     }
 
     /// Takes the round's results to their owners, and says whether another rank took part.
     pub(super) fn give_back(&self, round: Round<'_>) -> Result<bool> {
-        let (schedule, wire) = (self.resources.schedule, self.resources.dtype);
-        let Stage { sources, targets, .. } = round.stage;
-        let home = self.home_gradients(round);
-        let mut transfer = Transfer::new(self.resources.run_table);
-        for (partial, sums) in self.block_gradients(round).into_iter().zip(home) {
-            sources
-                .iter()
-                .for_each(|source| transfer.send(source.rank, partial, source.block_rows, wire));
-            targets.iter().for_each(|target| {
-                transfer.receive_and_add(target.rank, sums, target.home_rows, wire)
-            });
-        }
-        let returned = self.run_transfer(&transfer)?;
-        if round.is_last && schedule.extents.sums_key_gradients() {
-            for (sums, held) in home.into_iter().zip(self.held_results(round).by_key) {
-                self.copy((sums, schedule.home_rows), (held, schedule.held_keys))?;
+        let (schedule, mut is_remote) = (self.resources.schedule, false);
+        if round.is_first && round.stage.receives() {
+            let held = self.held_results(round).by_key;
+            for (block, held) in self.block_gradients(round).into_iter().zip(held) {
+                self.copy((block, schedule.home_rows), (held, schedule.held_keys), None)?;
             }
         }
-        Ok((round.is_last && schedule.extents.regroups && self.regroup_results(round)?) || returned)
+        for hop in &round.stage.hops {
+            is_remote |= self.return_gradients(round, hop)?;
+        }
+        Ok((round.is_last && schedule.extents.regroups && self.regroup_results(round)?)
+            || is_remote)
+    }
+
+    /// Sends dK and dV back along a hop, and adds those that arrive to the team's own.
+    fn return_gradients(&self, round: Round<'_>, hop: &Hop<Pick>) -> Result<bool> {
+        let (wire, held) = (self.resources.dtype, self.held_results(round).by_key);
+        let (mut transfer, mut staging) = (Transfer::new(self.resources.run_table), self.staging());
+        let mut arrivals = Vec::new();
+        for (tensor, partial) in self.block_gradients(round).into_iter().enumerate() {
+            for source in &hop.sources {
+                transfer.send(source.rank, partial, source.block_rows, wire);
+            }
+            for target in &hop.targets {
+                let message = staging.tensor(wire, [target.rows.rows, partial.heads, partial.dim]);
+                transfer.receive(target.rank, message, Pick::range(0..message.rows), wire);
+                arrivals.extend(target.additions.iter().map(|part| (tensor, message, part)));
+            }
+        }
+        let is_remote = self.run_transfer(&transfer, staging)?;
+        let sums = self.key_sums(round);
+        for (tensor, message, addition) in arrivals {
+            let place = |place| match place {
+                Place::Result(rows) => (held[tensor], rows),
+                Place::Sums(rows) => (sums[tensor], rows),
+            };
+            self.copy((message, addition.rows), place(addition.to), Some(place(addition.so_far)))?;
+        }
+        Ok(is_remote)
     }
 
     /// Trades this rank's tokens of all heads for the team's tokens of this rank's heads.
@@ -68,7 +91,7 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
                 transfer.receive(member.rank, held, member.rows[side as usize], own.dtype);
             }
         }
-        self.run_transfer(&transfer)
+        self.run_transfer(&transfer, self.staging())
     }
 
     /// Trades the results back. Where members share a KV head, its gradients are summed on the way.
@@ -103,30 +126,32 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
                 }
             }
         }
-        let is_remote = self.run_transfer(&transfer)?;
+        let is_remote = self.run_transfer(&transfer, self.staging())?;
         for (sums, own) in
             landing.by_key.into_iter().zip(self.results.by_key).filter(|_| shares_heads)
         {
-            self.copy((sums, Pick::range(0..sums.rows)), (own, real_keys))?;
+            self.copy((sums, Pick::range(0..sums.rows)), (own, real_keys), None)?;
         }
         Ok(is_remote)
     }
 
-    fn run_transfer(&self, transfer: &Transfer) -> Result<bool> {
-        // SAFETY: `run`'s caller vouches for its tensors, and the rest lie in this call's workspace.
-        // The compute stream is in another round, which writes other slots, or other heads.
-        unsafe {
-            self.streams.run(transfer, self.resources.arena(self.resources.buffers.staging, 0))
-        }
+    fn staging(&self) -> Arena {
+        self.resources.arena(self.resources.buffers.staging, 0)
     }
 
-    fn copy(&self, from: (Raw, Pick), to: (Raw, Pick)) -> Result<()> {
+    fn run_transfer(&self, transfer: &Transfer, staging: Arena) -> Result<bool> {
+        // SAFETY: `run`'s caller vouches for its tensors, and the rest lie in this call's workspace.
+        // The compute stream is in another round, which writes other slots, or other heads.
+        unsafe { self.streams.run(transfer, staging) }
+    }
+
+    fn copy(&self, from: (Raw, Pick), to: (Raw, Pick), addend: Option<(Raw, Pick)>) -> Result<()> {
         let rows = from.1.rows;
         if rows == 0 || from.0.is_empty() {
             return Ok(());
         }
-        let [from, to] = [from, to].map(|(tensor, rows)| rows.of(tensor, self.resources.run_table));
-        let copy = RowCopy { from, to, rows, add: false };
+        let select = |(tensor, rows): (Raw, Pick)| rows.of(tensor, self.resources.run_table);
+        let copy = RowCopy { from: select(from), to: select(to), rows, addend: addend.map(select) };
         // SAFETY: as in `run_transfer`.
         unsafe { self.resources.group.device().kernels.copy_rows(self.streams.transfer, &copy) }
     }

@@ -89,6 +89,18 @@ fn transfers_run_beside_kernels() {
 }
 
 #[test]
+fn keys_leave_while_their_owner_is_still_at_its_own() {
+    let mut bench = Bench::new(4, Strategy::Ring);
+    for pass in [Pass::Forward, Pass::Backward] {
+        let operations = bench.run(pass).unwrap();
+        let home = operations.iter().find(|each| matches!(each.kind, Kind::Launch { .. })).unwrap();
+        let beside = operations.iter().filter(|each| each.is_beside(home));
+        // One for each slot. The third must wait until the first slot is free again.
+        assert_eq!(beside.filter(|each| each.kind == Kind::Exchange).count(), 2);
+    }
+}
+
+#[test]
 fn warm_calls_neither_allocate_nor_wait() {
     for (ranks, strategy) in
         [(1, Strategy::Ring), (4, Strategy::Ring), (4, Strategy::AllGather), (4, HYBRID)]

@@ -60,7 +60,8 @@ pub(super) unsafe fn run(tiling: &Tiling, launch: &Backward) {
 
     for (sums, result) in sums.into_iter().zip([*d_k, *d_v]).filter(|(sums, result)| sums != result)
     {
-        let copy = RowCopy { from: sums.into(), to: result.into(), rows: result.rows, add: false };
+        let copy =
+            RowCopy { from: sums.into(), to: result.into(), rows: result.rows, addend: None };
         // SAFETY: the tensors are valid, distinct and of one shape.
         unsafe { rowwise::copy(&copy) };
     }

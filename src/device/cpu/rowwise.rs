@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::memory::{add, load, per_head, pointer, scalar, store};
+use super::memory::{load, per_head, pointer, scalar, store};
 use super::remainder;
 use super::vector::{self, RowMath};
 use crate::device::kernels::{DeltaSource, Partial, RowCopy, Run, Selection};
@@ -51,26 +51,26 @@ unsafe fn row_of(selection: &Selection, selected: usize) -> usize {
 }
 
 pub(super) unsafe fn copy(copy: &RowCopy) {
-    let mut tensors = [copy.from.tensor, copy.to.tensor];
+    let mut tensors = [copy.from, copy.to, copy.addend.unwrap_or(copy.to)].map(|rows| rows.tensor);
     if tensors.iter().all(|tensor| tensor.head_stride == tensor.dim) {
         tensors = tensors.map(|tensor| Raw { heads: 1, dim: tensor.heads * tensor.dim, ..tensor });
     }
     let shape = [copy.rows, tensors[0].heads, tensors[0].dim];
     // SAFETY: the selections are valid and name no row twice, so each element has one writer.
     for_each_slice(shape, LONGEST_SLICE, |selected, head, columns, [values, spare]| unsafe {
-        let [from, to] = &tensors.map(|tensor| tensor.slice_dim(columns.clone()));
+        let [from, to, addend] = &tensors.map(|tensor| tensor.slice_dim(columns.clone()));
         let (source, target) = (row_of(&copy.from, selected), row_of(&copy.to, selected));
-        if from.dtype == to.dtype && !copy.add {
+        if from.dtype == to.dtype && copy.addend.is_none() {
             let source = pointer::<u8>(from.address_of(source, head));
             let target = pointer(to.address_of(target, head));
             return std::ptr::copy_nonoverlapping(source, target, from.dim * from.dtype.size());
         }
         load(from, source, head, values);
-        if copy.add {
-            add(to, target, head, values, spare)
-        } else {
-            store(to, target, head, values)
+        if let Some(rows) = &copy.addend {
+            load(addend, row_of(rows, selected), head, spare);
+            values.iter_mut().zip(spare).for_each(|(value, more)| *value += *more);
         }
+        store(to, target, head, values)
     });
 }
 

@@ -253,9 +253,8 @@ pub struct Selection {
 pub struct CopyParams {
     pub from: Selection,
     pub to: Selection,
+    pub addend: Selection,
     pub extent: Extent,
-    pub add: u32,
-    pub __bindgen_padding_0: [u8; 4usize],
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

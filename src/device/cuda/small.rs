@@ -41,9 +41,10 @@ impl From<Selection> for params::Selection {
 }
 
 pub(super) unsafe fn copy_rows(gpu: &Gpu, stream: Stream, copy: &RowCopy) -> Result<()> {
-    let extent = extent(copy.rows, &[copy.from.tensor, copy.to.tensor]);
-    let (from, to, add) = (copy.from.into(), copy.to.into(), copy.add.into());
-    let params = CopyParams { from, to, extent, add, ..Zeroable::zeroed() };
+    let &RowCopy { from, to, rows, addend } = copy;
+    let extent = extent(rows, &[from.tensor, to.tensor, addend.unwrap_or(to).tensor]);
+    let addend = addend.map_or(Zeroable::zeroed(), Into::into);
+    let params = CopyParams { from: from.into(), to: to.into(), addend, extent };
     let blocks = blocks_for(gpu, extent, copy.to.tensor.dim);
     // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
     unsafe { gpu.launch_small(stream, SmallKernel::Copy, blocks, &params) }

@@ -1,6 +1,7 @@
 //! The planner against a mask that is evaluated pair by pair.
 
 mod case;
+mod ring;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -12,7 +13,7 @@ use proptest::{prop_assert, prop_assert_eq, proptest};
 
 use super::heads::Heads;
 use super::holding::{Holding, Placed, SIDES, Side};
-use super::span::Span;
+use super::span::{Span, Visibility};
 use super::sub_batch::SubBatch;
 use crate::rows::Rows;
 use crate::{Batch, Config, Documents, Schedule, Sharding, Strategy};
@@ -204,8 +205,8 @@ proptest! {
             prop_assert_eq!(computed, schedule.cost(rank).unwrap().pairs);
             pairs += computed;
             for (index, stage) in own.stages.iter().enumerate() {
-                sent.extend(stage.targets.iter().map(|target| (index, rank, target.rank, target.rows)));
-                received.extend(stage.sources.iter().map(|source| (index, source.rank, rank, source.block_rows)));
+                sent.extend(stage.hops.iter().flat_map(|hop| &hop.targets).map(|target| (index, rank, target.rank, target.rows)));
+                received.extend(stage.hops.iter().flat_map(|hop| &hop.sources).map(|source| (index, source.rank, rank, source.block_rows)));
             }
         }
         prop_assert_eq!(pairs, (case.visible().len() * config.heads) as u64);
@@ -223,12 +224,14 @@ fn a_striped_prompt_has_one_span_for_all_its_adjacent_completions() {
     for rank in 0..ranks {
         for block in schedule.of_rank(rank, |_| ()).unwrap().remove(0).1.blocks {
             let prompt = &block.documents[0];
-            let by_key =
-                block.visibility.by_key.iter().filter(|span| prompt.contains(&span.rows.start));
-            let by_query =
-                block.visibility.by_query.iter().filter(|span| prompt.contains(&span.start.column));
-            // The second span is the prompt's attention to itself.
-            assert!(by_key.count() <= 2 && by_query.count() <= 2);
+            // The first completion's row may go on with the prompt's attention to itself.
+            let joins = |queries: Range<u32>, keys: Range<u32>| {
+                queries.end > 64 / ranks as u32 + 1 && prompt.contains(&keys.start)
+            };
+            let Visibility { by_query, by_key } = &block.visibility;
+            let by_key = by_key.iter().filter(|span| joins(span.columns(), span.rows.clone()));
+            let by_query = by_query.iter().filter(|span| joins(span.rows.clone(), span.columns()));
+            assert_eq!([by_key.count(), by_query.count()], [1, 1]);
         }
     }
 }
