@@ -7,6 +7,7 @@
 #define ALIGNED(bytes) alignas(bytes)
 #else  // bindgen reads C, without system headers, and the host holds device addresses as integers.
 typedef __UINT8_TYPE__ uint8_t;
+typedef __UINT16_TYPE__ uint16_t;
 typedef __UINT32_TYPE__ uint32_t;
 typedef __UINT64_TYPE__ uint64_t;
 #define ADDRESS(Type) uint64_t
@@ -76,6 +77,10 @@ struct ALIGNED(16) QueryItem {
   struct SumsPlace sums;
   /// The backward pass will read the remainder of no row before this one.
   int first_remainder;
+  /// After the first block of keys, Hopper's long items may be cut along their keys. The pieces
+  /// merge as blocks do, so all but the last claim that a later block follows. They take turns as
+  /// `Visit`s do, at the item's first tile.
+  uint16_t after, ticket;
 };
 
 /// Keys of one document. A block claims it together with a KV head. It has at least one segment.

@@ -8,15 +8,19 @@
 
 #include "common/work.cuh"
 
+DEVICE int* ticket_of(const AttentionParams& params, QueryTile tile) {
+  return params.tickets + tile.slot(params.packing);
+}
+
 // One thread waits for the previous contributor. The last leaves 0, for the next launch.
 DEVICE void await_ticket(const AttentionParams& params, QueryTile tile, int after, int ticket) {
   if (after == 0) return;
-  int* last_ticket = params.tickets + tile.slot(params.packing);
+  int* last_ticket = ticket_of(params, tile);
   while (load_acquire(last_ticket) != after) {
   }
   if (ticket == 0) store_global(last_ticket, 0);
 }
 
 DEVICE void leave_ticket(const AttentionParams& params, QueryTile tile, int ticket) {
-  store_release(params.tickets + tile.slot(params.packing), ticket);
+  store_release(ticket_of(params, tile), ticket);
 }

@@ -146,12 +146,18 @@ struct Kernel {
       }
 
       finish_out(params, tile, job.sums.last_key_block, blends, Scores::gain(params), out);
+      const auto store_lse = [&] {
+        if (V_DIM == WHOLE_V_DIM || params.is_last_slice) {
+          store_statistic(params, params.lse, tile, blends[0].lse, blends[1].lse);
+        }
+      };
+      // A next piece may read LSE as soon as the results are handed over.
+      const bool keeps_sums = params.key_block < job.sums.last_key_block;
+      if (keeps_sums) store_lse();
       typename Loader::OutTile{q.address}.template write<Element>(out);
       owned.hand_over_results();
       // These come last, or the fence would wait for them.
-      if (V_DIM == WHOLE_V_DIM || params.is_last_slice) {
-        store_statistic(params, params.lse, tile, blends[0].lse, blends[1].lse);
-      }
+      if (!keeps_sums) store_lse();
       if (tile.end > job.first_remainder && params.remainder.address)
         store_remainder<Element>(params, tile, out);
       raise_max_logits(params, tile, softmax);

@@ -1,6 +1,7 @@
 // The forward kernel's shared memory, and the three warps that serve its math warpgroups.
 #pragma once
 
+#include "common/tickets.cuh"
 #include "sm90/pipeline.cuh"
 
 // The note that comes with an item's queries.
@@ -11,7 +12,11 @@ struct alignas(16) Job {
   // tile run side by side.
   int first_group;
   SumsPlace sums;
-  int has_steps, first_remainder;
+  int first_remainder;
+  uint16_t has_steps;
+  uint8_t after, ticket;
+
+  DEVICE QueryTile first_tile() const { return {pack, first_row, end_row, sums.unit}; }
 };
 
 // The note that comes with a step's keys. If it is masked, the table of the item's tokens follows.
@@ -92,9 +97,15 @@ struct ForwardLoader {
       const Found found = load_shared<Found>(find.note());
       const QueryItem& item = found.item;
       if (uniform(found.pack) < 0) break;
-      const Job job = {found.pack,          item.first_row, item.end_row,
-                       first_group,         item.sums,      item.first_segment < item.end_segment,
-                       item.first_remainder};
+      const Job job = {found.pack,
+                       item.first_row,
+                       item.end_row,
+                       first_group,
+                       item.sums,
+                       item.first_remainder,
+                       item.first_segment < item.end_segment,
+                       uint8_t(item.after),
+                       uint8_t(item.ticket)};
       Segment segment = found.first_segment;
       // The next item is claimed only near this one's end, when no other block could begin it
       // sooner.
@@ -155,29 +166,45 @@ struct ForwardLoader {
           delayed = {first, segment.end};
         }
       }
+      // Math warps merge once they have the last values, so those wait for the previous piece.
+      if (params.attention.key_block > 0) await_previous_piece(params.attention, owned);
       load_values();
     }
     const QuerySlot owned = queries.next_empty();
     if (elect()) store_shared(owned.note(), Job{-1}), mbar_arrive(owned.full());
   }
 
-  // One thread sends out's tiles, so that math warps can start the next item at once.
+  // One thread sends out's tiles, so that math warps can start the next item at once. A piece that
+  // is not the last has none to send.
   static DEVICE void store(const Sm90Params& params) {
     for (Queries queries;;) {
       const QuerySlot slot = queries.next_full();
       const Job job = load_shared<Job>(slot.note());
       if (job.pack < 0) return;
       slot.await_staged();
-      for_each_tile(params.attention.packing, job, [&](int index, int head, int token) {
-        OutTile{q_tile(slot, index).address}.store(params.out, head, token, job.end_row);
-      });
-      bulk_commit();
-      bulk_wait_read<0>();
+      if (job.after != 0 || job.ticket != 0)
+        leave_ticket(params.attention, job.first_tile(), job.ticket);
+      if (job.ticket == 0) {
+        for_each_tile(params.attention.packing, job, [&](int index, int head, int token) {
+          OutTile{q_tile(slot, index).address}.store(params.out, head, token, job.end_row);
+        });
+        bulk_commit();
+        bulk_wait_read<0>();
+      }
       mbar_arrive(slot.empty());
     }
   }
 
  private:
+  // The job is read again, since the loader has no registers to keep it in.
+  static DEVICE void await_previous_piece(const AttentionParams& params, QuerySlot owned) {
+    __syncwarp();
+    const Job job = load_shared<Job>(owned.note());
+    const int* ticket = ticket_of(params, job.first_tile());
+    while (__any_sync(ALL_LANES, job.after != 0 && load_acquire(ticket) != job.after)) {
+    }
+  }
+
   // Runs `body(index, first head, first token)` for each of the item's tiles.
   template <class Body>
   static DEVICE void for_each_tile(const Packing& packing, const Job& job, Body body) {

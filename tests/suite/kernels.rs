@@ -30,12 +30,16 @@ pub fn register(suite: &mut Suite) {
         add("cut_items", cut_items, dims, DType::Bf16);
         add("blind_tiles", blind_tiles, dims, DType::Bf16);
         add("several_blocks", several_blocks, dims, DType::Bf16);
+        add("gradients_in_f32", gradients_in_f32, dims, DType::Bf16);
         add("extreme_among_ordinary", extreme_among_ordinary, dims, DType::Bf16);
         add("one_key_cancels", one_key_cancels, dims, DType::Bf16);
     }
     add("narrow_window", narrow_window, DIMS[0], DType::Bf16);
     add("narrow_window", narrow_window, DIMS[0], DType::F16);
-    add("cut_items_in_a_ring", cut_items_in_a_ring, DIMS[1], DType::F16);
+    add("cut_items_in_f32", cut_items_in_f32, DIMS[1], DType::F16);
+    for dims in &DIMS[..4] {
+        add("cut_query_items", cut_query_items, *dims, DType::Bf16);
+    }
     suite.add_for(
         |backend| backend == Backend::Cpu,
         "extreme_among_ordinary",
@@ -90,10 +94,23 @@ fn several_blocks(backend: Backend, heads: Heads) -> Result<()> {
     ring.check(backend, &problem, &Expected::new(&problem)?).map(drop)
 }
 
-/// In a ring, the pieces of a cut item add up to dK and dV that stay in f32.
-fn cut_items_in_a_ring(backend: Backend, heads: Heads) -> Result<()> {
-    let problem = Problem::causal(&[520], Heads { query: 8, ..heads })?;
-    let ring = Setup { ranks: 2, strategy: Some(Strategy::Ring), ..SOLO };
+/// Ranks that share a KV head keep their parts of dK and dV in f32.
+const SHARED_KV_HEAD: Setup = Setup { ranks: 2, strategy: Some(Strategy::Ulysses), ..SOLO };
+
+fn gradients_in_f32(backend: Backend, heads: Heads) -> Result<()> {
+    let problem = Problem::causal(&[150, 5, 30], heads)?;
+    SHARED_KV_HEAD.check(backend, &problem, &Expected::new(&problem)?).map(drop)
+}
+
+fn cut_items_in_f32(backend: Backend, heads: Heads) -> Result<()> {
+    let problem = Problem::causal(&[450], Heads { query: 16, ..heads })?;
+    SHARED_KV_HEAD.check(backend, &problem, &Expected::new(&problem)?).map(drop)
+}
+
+/// Few queries meet many keys of other ranks, so sm_90 cuts its forward items into pieces.
+fn cut_query_items(backend: Backend, heads: Heads) -> Result<()> {
+    let problem = Problem::causal(&[120], heads)?.with_keys(&[0, 7200], 0)?.with_sinks();
+    let ring = Setup { ranks: 3, strategy: Some(Strategy::Ring), ..SOLO };
     ring.check(backend, &problem, &Expected::new(&problem)?).map(drop)
 }
 

@@ -77,7 +77,8 @@ pub struct QueryItem {
     pub end_segment: ::std::os::raw::c_int,
     pub sums: SumsPlace,
     pub first_remainder: ::std::os::raw::c_int,
-    pub __bindgen_padding_0: [u8; 4usize],
+    pub after: u16,
+    pub ticket: u16,
 }
 #[repr(C)]
 #[repr(align(16))]

@@ -10,6 +10,7 @@ mod convoys;
 mod joins;
 mod keys;
 mod queries;
+mod query_tail;
 mod samples;
 mod segments;
 mod shape;
@@ -174,10 +175,9 @@ impl Lists {
         shape: &Shape,
         deltas_from_out: &Rows,
     ) {
-        // Block 0 also lists the queries that see nothing.
-        let (opens, tables) = (self.blocks.is_empty(), &mut self.tables);
+        let (is_first, tables) = (self.blocks.is_empty(), &mut self.tables);
         let mut list_queries = |sizes| {
-            QueryList::new(block, samples, shape, sizes, opens).encode(
+            QueryList::new(block, samples, shape, sizes, is_first).encode(
                 samples,
                 deltas_from_out,
                 tables,

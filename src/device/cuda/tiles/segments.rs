@@ -27,7 +27,17 @@ pub(super) struct Segment {
     pub spans: Range<u32>,
 }
 
+impl Item {
+    pub fn steps(&self, segments: &[Segment], width: u32) -> u64 {
+        segments[self.segments.clone()].iter().map(|segment| u64::from(segment.steps(width))).sum()
+    }
+}
+
 impl Segment {
+    pub fn steps(&self, width: u32) -> u32 {
+        (self.columns.len() as u32).div_ceil(width)
+    }
+
     /// For a kernel that goes through `columns`, which hold the segment's own.
     pub fn encode(&self, columns: Range<u32>) -> params::Segment {
         params::Segment {

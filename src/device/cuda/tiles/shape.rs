@@ -2,7 +2,7 @@
 
 use crate::device::cuda::driver::Properties;
 use crate::device::cuda::family::{Role, Row};
-use crate::device::cuda::params::{Instance, Packing, TILE_ROWS};
+use crate::device::cuda::params::{Instance, Packing, SLICE_COLUMNS, TILE_ROWS};
 use crate::device::kernels::Problem;
 use crate::plan::span::{Span, Visibility};
 
@@ -73,6 +73,12 @@ impl Shape {
 
     pub fn packs(&self) -> u32 {
         self.kv_heads * self.packing.parts as u32
+    }
+
+    /// Whether the forward kernel can merge the pieces of an item. Its blocks must claim their items,
+    /// as only those with slots of keys do, and each piece must replace LSE, as a first slice does not.
+    pub(super) fn cuts_query_items(&self) -> bool {
+        self.tiling.forward.key_slots > 0 && self.dims[1] <= SLICE_COLUMNS as usize
     }
 
     pub(super) fn group(&self) -> u64 {

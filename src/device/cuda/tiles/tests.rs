@@ -50,10 +50,10 @@ fn problem_of(
 fn planned(
     family: Family,
     gpu: Properties,
-    documents: &Documents,
+    batch: impl Into<crate::Batch>,
     config: &Config,
 ) -> (Shape, Lists) {
-    let schedule = Schedule::new(documents, config).unwrap();
+    let schedule = Schedule::new(batch, config).unwrap();
     let (own, work) = schedule.of_rank(0, |_| ()).unwrap().remove(0);
     let heads = [own.extents.chunk.kv, own.heads.group()];
     let problem = Problem {
@@ -289,6 +289,29 @@ proptest! {
     }
 
     #[test]
+    fn pieces_of_queries_cover_each_pair_once_and_merge_in_order(case in case(), machine in machine()) {
+        let (heads, mut tiling, gpu) = machine;
+        tiling.forward = Instance { keys: 16, key_slots: 1, ..tiling.forward };
+        let visibility = Visibility { by_query: case.spans.clone(), by_key: Vec::new() };
+        let later = KeyBlock { keys: COLUMNS as usize, documents: case.column_runs, visibility, ..KeyBlock::default() };
+        let problem = problem_of(case.row_runs, vec![KeyBlock::default(), later], heads);
+        let lists = Lists::new(&problem, &Shape::new(&problem, [128, 128], tiling, gpu)).unwrap();
+        let (list, mut tickets, mut walked) = (&lists.blocks[1].forward, BTreeMap::new(), Vec::new());
+        for item in lists.read::<QueryItem>(list.items, 0..list.len() as i32) {
+            let rows = unsigned(item.first_row..item.end_row);
+            prop_assert_eq!(tickets.insert(rows.start, item.ticket), (item.after != 0).then_some(item.after));
+            prop_assert_eq!(item.sums.last_key_block > 1, item.ticket != 0);
+            prop_assert_eq!(item.first_remainder == item.end_row, item.ticket != 0);
+            prop_assert!(item.first_segment < item.end_segment);
+            for segment in lists.read::<Segment>(list.segments, item.first_segment..item.end_segment) {
+                walked.extend(rows.clone().zip(lists.intervals(list, &segment, rows.clone())));
+            }
+        }
+        prop_assert!(tickets.values().all(|&ticket| ticket == 0));
+        check_pairs(&case.spans, walked);
+    }
+
+    #[test]
     fn items_of_keys_cover_each_pair_once(case in case(), machine in machine()) {
         let (shape, lists) = key_lists(&case, machine);
         let mut walked = Vec::new();
@@ -406,6 +429,14 @@ fn the_suite_reaches_each_path() {
             let unseen =
                 lists(lengths(&[40]).with_keys(&[0, 400], 400).unwrap(), causal(2).window_left(20));
             assert!(unseen.blocks[0].unseen_keys.rows > 0);
+
+            let documents = lengths(&[120]).with_keys(&[0, 7200], 7200).unwrap();
+            let config = causal(2).strategy(crate::Strategy::Ring);
+            let sharding = crate::Sharding::balanced(&documents, &[&config], 3).unwrap();
+            let gpu = Properties { multiprocessors, ..H100 };
+            let ring = planned(family, gpu, &sharding, &config).1;
+            let pieces = ring.blocks[1].forward.len() / ring.blocks[0].forward.len();
+            assert_eq!(pieces >= 3, family == Family::Sm90);
         }
     }
 }
