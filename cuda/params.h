@@ -67,7 +67,9 @@ struct ALIGNED(8) SumsPlace {
   /// Of the first tile, in `query_sums`. Meaningless if no tile of the sample needs sums.
   int unit;
   /// The last block of keys that the sample meets.
-  int last_key_block;
+  uint16_t last_key_block;
+  /// The last one that all its rows meet, or 0. Those before it need write only the sums.
+  uint16_t last_whole_block;
 };
 
 /// Query tiles of one sample. A block claims it together with a pack.
@@ -78,7 +80,7 @@ struct ALIGNED(16) QueryItem {
   /// The backward pass will read the remainder of no row before this one.
   int first_remainder;
   /// After the first block of keys, Hopper's long items may be cut along their keys. The pieces
-  /// merge as blocks do, so all but the last claim that a later block follows. They take turns as
+  /// merge as blocks do, so all but the last claim that a whole block follows. They take turns as
   /// `Visit`s do, at the item's first tile.
   uint16_t after, ticket;
 };

@@ -4,6 +4,8 @@
 // That order is the order of claims, so a block only ever waits for a running one. The last
 // contributor writes dQ itself. Hence no kernel has to run afterwards, and a tile with one
 // contributor has no sums at all.
+//
+// The pieces of a forward item take turns by the same tickets.
 #pragma once
 
 #include "common/work.cuh"

@@ -23,7 +23,7 @@ struct alignas(16) Step {
     // dQ so far is in the sums, or must be left there for a later block of keys.
     HAS_SUMS = 1 << 9,
     KEEPS_SUMS = 1 << 10,
-    // Its turn is the tile's last.
+    // Its turn is the tile's last, and it writes dQ.
     CLOSES = 1 << 11,
     IS_END = 1 << 12,
   };

@@ -45,9 +45,10 @@ struct BackwardService {
         const Segment& segment = visit.segment;
         const bool is_alone =
             visit.after == 0 && visit.ticket == 0 && visit.sums.last_key_block == 0;
+        const bool closes = visit.ticket == 0 && attention.key_block >= visit.sums.last_whole_block;
         const u32 of_visit =
             (is_alone && attention.sums_deltas ? Step::SUMS_DELTA : 0u) |
-            (visit.ticket == 0 ? Step::CLOSES : 0u) |
+            (closes ? Step::CLOSES : 0u) |
             (visit.after != 0 || attention.key_block > 0 ? Step::HAS_SUMS : 0u) |
             (attention.key_block < visit.sums.last_key_block ? Step::KEEPS_SUMS : 0u);
         int pack = claim.head * packing.parts;

@@ -178,7 +178,7 @@ struct Kernel {
     } else if (warp == 1 && elect()) {
       Loader::store(params);
     } else if (warp == 2) {
-      Loader::scout(params.attention.work);
+      Loader::scout(params.attention);
     }
   }
 };

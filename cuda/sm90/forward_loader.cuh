@@ -65,7 +65,8 @@ struct ForwardLoader {
   }
 
   // One warp claims items and fetches their entries, which takes longer than a short item's math.
-  static DEVICE void scout(const Work& work) {
+  static DEVICE void scout(const AttentionParams& params) {
+    const Work& work = params.work;
     Claims claims;
     for (Finds finds;;) {
       const auto slot = finds.next_empty();
@@ -78,6 +79,8 @@ struct ForwardLoader {
         found.first_segment = entry_of<Segment>(work.segments, found.item.first_segment);
         found.first_span_row = load_global(&work.spans[found.first_segment.first_span].first_row);
       }
+      if (params.key_block < found.item.sums.last_whole_block)
+        found.item.first_remainder = found.item.end_row;
       if (lane() == 0) store_shared(slot.note(), found);
       warp_arrive(slot.full());
       if (claim.item < 0) return;
@@ -174,8 +177,8 @@ struct ForwardLoader {
     if (elect()) store_shared(owned.note(), Job{-1}), mbar_arrive(owned.full());
   }
 
-  // One thread sends out's tiles, so that math warps can start the next item at once. A piece that
-  // is not the last has none to send.
+  // One thread sends out's tiles, so that math warps can start the next item at once. It also
+  // passes the turn on to an item's next piece.
   static DEVICE void store(const Sm90Params& params) {
     for (Queries queries;;) {
       const QuerySlot slot = queries.next_full();
@@ -184,7 +187,7 @@ struct ForwardLoader {
       slot.await_staged();
       if (job.after != 0 || job.ticket != 0)
         leave_ticket(params.attention, job.first_tile(), job.ticket);
-      if (job.ticket == 0) {
+      if (params.attention.key_block >= job.sums.last_whole_block) {
         for_each_tile(params.attention.packing, job, [&](int index, int head, int token) {
           OutTile{q_tile(slot, index).address}.store(params.out, head, token, job.end_row);
         });

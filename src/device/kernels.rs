@@ -72,9 +72,9 @@ pub(crate) struct Operands {
     pub spare_multiprocessors: usize,
 }
 
-/// Block 0 writes every sample's rows of `out` and `lse`: 0 and -inf (or the sink) where nothing is seen.
-/// A later block merges its keys into the rows that see them. Blocks without pairs, other than
-/// block 0, are never launched. After each launch the outputs hold the result so far.
+/// Block 0 begins every sample's rows of `out` and `lse`: 0 and -inf (or the sink) where nothing is
+/// seen. A later block merges its keys into the rows that see them. Blocks without pairs, other than
+/// block 0, are never launched. The outputs hold the result once all others have been.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Forward {
     pub operands: Operands,

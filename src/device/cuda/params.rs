@@ -65,7 +65,8 @@ pub struct Segment {
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
 pub struct SumsPlace {
     pub unit: ::std::os::raw::c_int,
-    pub last_key_block: ::std::os::raw::c_int,
+    pub last_key_block: u16,
+    pub last_whole_block: u16,
 }
 #[repr(C)]
 #[repr(align(16))]

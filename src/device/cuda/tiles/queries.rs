@@ -78,10 +78,10 @@ impl QueryList {
         let items = self.pieces.into_iter().map(|QueryPiece { item, piece, pieces }| {
             let Item { run, rows, segments } = item;
             let mut sums = samples.sums_at(run, rows.start);
-            let mut remainders = deltas_from_out.within(rows.clone()).next();
+            let remainders = deltas_from_out.within(rows.clone()).next();
             let ticket = (piece + 1) % pieces;
             if ticket != 0 {
-                (sums.last_key_block, remainders) = (i32::MAX, None);
+                (sums.last_key_block, sums.last_whole_block) = (u16::MAX, u16::MAX);
             }
             QueryItem {
                 first_row: rows.start as i32,

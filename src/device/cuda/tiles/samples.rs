@@ -9,6 +9,11 @@ use super::run_at;
 use super::shape::Shape;
 use crate::device::cuda::params::{Packing, SumsPlace, TILE_ROWS, UNIT_ROWS};
 use crate::device::kernels::Problem;
+use crate::intervals::overlap;
+use crate::limits::MAX_RANKS;
+use crate::rows::Rows;
+
+const _: () = assert!(MAX_RANKS < u16::MAX as usize, "`SumsPlace` counts blocks in 16 bits");
 
 const TILE_UNITS: u32 = TILE_ROWS / UNIT_ROWS;
 
@@ -32,8 +37,15 @@ impl<'a> Samples<'a> {
         }
         let mut sums = vec![SumsPlace::default(); runs.len()];
         for (index, block) in problem.blocks.iter().enumerate().skip(1) {
-            for span in &block.visibility.by_query {
-                sums[run_at(runs, span.rows.start)].last_key_block = index as i32;
+            let met =
+                Rows::from_iter(block.visibility.by_query.iter().map(|span| span.rows.clone()));
+            for rows in met.runs() {
+                for sample in run_at(runs, rows.start)..=run_at(runs, rows.end - 1) {
+                    sums[sample].last_key_block = index as u16;
+                    if overlap(rows, &runs[sample]) == runs[sample] {
+                        sums[sample].last_whole_block = index as u16;
+                    }
+                }
             }
         }
         Self { runs, packing, first_tiles, sums, units: 0 }

@@ -301,7 +301,7 @@ proptest! {
             let rows = unsigned(item.first_row..item.end_row);
             prop_assert_eq!(tickets.insert(rows.start, item.ticket), (item.after != 0).then_some(item.after));
             prop_assert_eq!(item.sums.last_key_block > 1, item.ticket != 0);
-            prop_assert_eq!(item.first_remainder == item.end_row, item.ticket != 0);
+            prop_assert_eq!(item.sums.last_whole_block > 1, item.ticket != 0);
             prop_assert!(item.first_segment < item.end_segment);
             for segment in lists.read::<Segment>(list.segments, item.first_segment..item.end_segment) {
                 walked.extend(rows.clone().zip(lists.intervals(list, &segment, rows.clone())));
