@@ -29,6 +29,8 @@ typedef __UINT64_TYPE__ uint64_t;
 /// The block of each kernel in cuda/common but `sink_gradient`.
 #define SMALL_KERNEL_THREADS 256
 #define SINK_GRADIENT_THREADS 1024
+/// A launch takes longer than most copies between ranks, so it makes up to this many.
+#define COPIES_IN_LAUNCH 8
 /// Marks an edge of a `Span` that grows by one with each row.
 #define EDGE_MOVES 0x80000000u
 
@@ -221,10 +223,16 @@ struct Selection {
   struct Runs runs;
 };
 
-struct CopyParams {
+struct RowCopy {
   /// The addend may be absent.
   struct Selection from, to, addend;
   struct Extent extent;
+  /// The blocks of the launch that make this copy.
+  uint32_t first_block, end_block;
+};
+
+struct CopyParams {
+  struct RowCopy copies[COPIES_IN_LAUNCH];
 };
 
 struct FillParams {

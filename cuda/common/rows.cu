@@ -6,12 +6,15 @@ namespace {
 
 // Calls `visit(row, head, column)` at every WIDTH-th element, in the order of `written`'s memory.
 template <int WIDTH, class Visit>
-DEVICE void for_each_position(const Extent& extent, const Tensor& written, Visit visit) {
+DEVICE void for_each_position(const Extent& extent, const Tensor& written, Visit visit,
+                              u32 first_block = 0, u32 end_block = gridDim.x) {
   const u32 chunks = written.dim / WIDTH;
   const bool heads_inside = written.head_bytes <= written.row_bytes;
   const u64 inner_count = heads_inside ? extent.heads : extent.rows;
-  const u64 count = extent.rows * extent.heads * chunks, threads = u64(gridDim.x) * blockDim.x;
-  for (u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x; index < count; index += threads) {
+  const u64 count = extent.rows * extent.heads * chunks;
+  const u64 threads = u64(end_block - first_block) * blockDim.x;
+  const u64 first = u64(blockIdx.x - first_block) * blockDim.x + threadIdx.x;
+  for (u64 index = first; index < count; index += threads) {
     const u64 outer = index / chunks / inner_count, inner = index / chunks % inner_count;
     visit(heads_inside ? outer : inner, heads_inside ? inner : outer, index % chunks * WIDTH);
   }
@@ -29,10 +32,10 @@ DEVICE void copy_bits(char* to, const char* from, bool four_bytes) {
 }
 
 template <int WIDTH>
-DEVICE void copy(const CopyParams& params) {
+DEVICE void copy(const RowCopy& params) {
   const Tensor &source = params.from.tensor, &target = params.to.tensor;
   const Tensor& addend = params.addend.tensor;
-  for_each_position<WIDTH>(params.extent, target, [&](u64 row, u64 head, u64 column) {
+  const auto visit = [&](u64 row, u64 head, u64 column) {
     const char* from = address_of(source, selected_row(params.from.runs, row), head, column);
     char* to = address_of(target, selected_row(params.to.runs, row), head, column);
     if (!addend.address && source.element_type == target.element_type) {
@@ -45,7 +48,8 @@ DEVICE void copy(const CopyParams& params) {
       for (int i = 0; i < WIDTH; ++i) elements.values[i] += more.values[i];
     }
     write_elements(target.element_type, to, elements);
-  });
+  };
+  for_each_position<WIDTH>(params.extent, target, visit, params.first_block, params.end_block);
 }
 
 template <int WIDTH>
@@ -83,7 +87,10 @@ DEVICE void merge(const MergeParams& params) {
 }  // namespace
 
 KERNEL(copy_rows, CopyParams, SMALL_KERNEL_THREADS, 4) {
-  params.extent.width == 8 ? copy<8>(params) : copy<1>(params);
+  int index = 0;
+  while (blockIdx.x >= params.copies[index].end_block) ++index;
+  const RowCopy own = params.copies[index];
+  own.extent.width == 8 ? copy<8>(own) : copy<1>(own);
 }
 
 KERNEL(fill_rows, FillParams, SMALL_KERNEL_THREADS, 4) {

@@ -53,9 +53,9 @@ impl<F: Framework> Form<F> {
             Err(Error::tensor(name, format!("{target:?}"), format!("{source:?}")))?;
         }
         if !from.is_empty() {
-            let copy = RowCopy { from: from.into(), to: to.into(), rows: from.rows, addend: None };
+            let copy = RowCopy::new(from.into(), to.into(), from.rows);
             // SAFETY: both views are of one shape and borrowed meanwhile, and the target is fresh.
-            unsafe { device.kernels.copy_rows(device.runtime.stream(), &copy)? };
+            unsafe { device.kernels.copy_rows(device.runtime.stream(), &[copy])? };
         }
         drop(target);
         Ok(output)

@@ -150,7 +150,7 @@ pub(super) unsafe fn backward(
             unsafe {
                 device_kernels.sink_gradient(stream, sinks.address, lse, delta, share.address)?;
                 if wrote_d_sinks {
-                    device_kernels.copy_rows(stream, &add)?;
+                    device_kernels.copy_rows(stream, &[add])?;
                 }
             }
             wrote_d_sinks = true;

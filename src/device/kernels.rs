@@ -175,6 +175,10 @@ pub(crate) struct RowCopy {
 }
 
 impl RowCopy {
+    pub fn new(from: Selection, to: Selection, rows: usize) -> Self {
+        Self { from, to, rows, addend: None }
+    }
+
     pub fn adding(from: Selection, to: Selection, rows: usize) -> Self {
         Self { from, to, rows, addend: Some(to) }
     }
@@ -209,7 +213,8 @@ pub(crate) trait Kernels: Send + Sync {
     /// Cuts the problem into this device's work, and uploads any tables on the caller's stream.
     fn prepare(&self, problem: Problem) -> Result<Box<dyn Prepared>>;
 
-    unsafe fn copy_rows(&self, stream: Stream, copy: &RowCopy) -> Result<()>;
+    /// The copies run in any order, so none may write what another reads or writes.
+    unsafe fn copy_rows(&self, stream: Stream, copies: &[RowCopy]) -> Result<()>;
 
     /// Fills the first `rows` selected rows. Any strides, type and element-aligned address.
     unsafe fn fill(&self, stream: Stream, to: Selection, rows: usize, value: f32) -> Result<()>;

@@ -75,10 +75,10 @@ impl Group {
         let (stream, table) =
             (device.runtime.stream(), self.result(DType::F32, [self.size(), 1, count])?);
         let own = Raw::dense(values.address, DType::F32, [1, 1, count]);
-        let copy = RowCopy { from: own.into(), to: table.raw().into(), rows: 1, addend: None };
+        let copy = RowCopy::new(own.into(), table.raw().into(), 1);
         // SAFETY: the caller vouches for the values, and the table is fresh.
         unsafe {
-            device.kernels.copy_rows(stream, &copy)?;
+            device.kernels.copy_rows(stream, &[copy])?;
             self.gather_rows(&table, fingerprint(("max", count)))?;
             device.kernels.column_maxima(stream, table.raw(), own.address)
         }
@@ -110,13 +110,8 @@ impl Group {
         if total.is_empty() {
             return Ok(());
         }
-        let copy = RowCopy {
-            from: sums.raw().into(),
-            to: real.of(target, table),
-            rows: total.rows,
-            addend: None,
-        };
+        let copy = RowCopy::new(sums.raw().into(), real.of(target, table), total.rows);
         // SAFETY: the shapes are equal, and the transfer has ended in this stream's order.
-        unsafe { device.kernels.copy_rows(device.runtime.stream(), &copy) }
+        unsafe { device.kernels.copy_rows(device.runtime.stream(), &[copy]) }
     }
 }

@@ -53,7 +53,8 @@ impl PeerRows {
 }
 
 /// Sends and receives that progress together. Between two ranks they match in the order given.
-/// A rank may send to itself. Received rows are written, or added, in the order given.
+/// A rank may send to itself. Additions are made in the order given, and no other receive may
+/// write rows that a second one writes or adds to.
 pub(crate) struct Transfer {
     /// The address of the run table that the picks come from.
     table: u64,
@@ -116,11 +117,9 @@ impl Streams<'_> {
     /// writes what is sent, and nothing else uses `staging` or the rows received.
     pub unsafe fn run(&self, transfer: &Transfer, mut staging: Arena) -> Result<bool> {
         let (device, me, stream) = (self.group.device(), self.group.rank(), self.transfer);
-        let copy = |from, to, rows, add: bool| {
-            let addend = add.then_some(to);
-            // SAFETY: each side is one of the caller's entries, or staging carved for that entry.
-            unsafe { device.kernels.copy_rows(stream, &RowCopy { from, to, rows, addend }) }
-        };
+        // SAFETY: each side is one of the caller's entries, or staging carved for that entry.
+        let copy = |copies: &[RowCopy]| unsafe { device.kernels.copy_rows(stream, copies) };
+        let mut copies = Vec::new();
         let mut wire = |entry: &PeerRows| {
             entry.in_place().unwrap_or_else(|| staging.tensor(entry.wire, entry.shape()))
         };
@@ -136,10 +135,11 @@ impl Streams<'_> {
         for entry in transfer.sends.iter().filter(|entry| entry.rank != me) {
             let wire = wire(entry);
             if entry.in_place().is_none() {
-                copy(entry.selection, wire.into(), entry.rows, false)?;
+                copies.push(RowCopy::new(entry.selection, wire.into(), entry.rows));
             }
             exchange.sends.push(Outgoing(message(entry, wire)));
         }
+        copy(&copies)?;
         let mut to_self = transfer.sends.iter().filter(|entry| entry.rank == me);
         let arrivals = Vec::from_iter(transfer.receives.iter().map(|entry| {
             if entry.rank == me {
@@ -154,9 +154,17 @@ impl Streams<'_> {
         if is_remote {
             self.group.0.communicator.exchange(exchange)?;
         }
-        for (entry, arrival) in transfer.receives.iter().zip(arrivals) {
-            arrival.map_or(Ok(()), |from| copy(from, entry.selection, entry.rows, entry.add))?;
+        copies.clear();
+        for (entry, from) in transfer.receives.iter().zip(arrivals) {
+            match from {
+                Some(from) if entry.add => {
+                    copy(&[RowCopy::adding(from, entry.selection, entry.rows)])?
+                }
+                Some(from) => copies.push(RowCopy::new(from, entry.selection, entry.rows)),
+                None => {}
+            }
         }
+        copy(&copies)?;
         Ok(is_remote)
     }
 }

@@ -79,13 +79,12 @@ pub(crate) fn move_rows(
     let mut table = RunTable::default();
     let (from, to) = (table.pick(from), table.pick(to));
     let table = table.upload(&device.runtime)?;
-    let copy = RowCopy {
-        from: from.of(source, table.address()),
-        to: to.of(target.raw(), table.address()),
-        rows: to.rows,
-        addend: None,
-    };
+    let copy = RowCopy::new(
+        from.of(source, table.address()),
+        to.of(target.raw(), table.address()),
+        to.rows,
+    );
     // SAFETY: both sets fit, the target is fresh, and all is freed in the order of this stream.
-    unsafe { device.kernels.copy_rows(device.runtime.stream(), &copy)? };
+    unsafe { device.kernels.copy_rows(device.runtime.stream(), &[copy])? };
     Ok(target)
 }

@@ -16,15 +16,13 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         let schedule = self.resources.schedule;
         let mut is_remote =
             round.is_first && schedule.extents.regroups && self.regroup_inputs(round)?;
-        let tensors = self.held_inputs(round).by_key.into_iter().zip(self.block(round));
+        let (own, block) = (self.held_inputs(round).by_key, self.block(round));
         if round.is_first && round.stage.receives() {
-            for (own, block) in tensors.clone() {
-                self.copy((own, schedule.held_keys), (block, schedule.home_rows), None)?;
-            }
+            self.copy((own, schedule.held_keys), (block, schedule.home_rows))?;
         }
         for Hop { sources, targets } in &round.stage.hops {
             let mut transfer = Transfer::new(self.resources.run_table);
-            for (own, block) in tensors.clone() {
+            for (own, block) in own.into_iter().zip(block) {
                 for target in targets {
                     transfer.send(target.rank, own, target.rows, own.dtype);
                 }
@@ -42,9 +40,10 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         let (schedule, mut is_remote) = (self.resources.schedule, false);
         if round.is_first && round.stage.receives() {
             let held = self.held_results(round).by_key;
-            for (block, held) in self.block_gradients(round).into_iter().zip(held) {
-                self.copy((block, schedule.home_rows), (held, schedule.held_keys), None)?;
-            }
+            self.copy(
+                (self.block_gradients(round), schedule.home_rows),
+                (held, schedule.held_keys),
+            )?;
         }
         for hop in &round.stage.hops {
             is_remote |= self.return_gradients(round, hop)?;
@@ -57,25 +56,35 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
     fn return_gradients(&self, round: Round<'_>, hop: &Hop<Pick>) -> Result<bool> {
         let (wire, held) = (self.resources.dtype, self.held_results(round).by_key);
         let (mut transfer, mut staging) = (Transfer::new(self.resources.run_table), self.staging());
-        let mut arrivals = Vec::new();
-        for (tensor, partial) in self.block_gradients(round).into_iter().enumerate() {
-            for source in &hop.sources {
+        let partials = self.block_gradients(round);
+        for source in &hop.sources {
+            for partial in partials {
                 transfer.send(source.rank, partial, source.block_rows, wire);
             }
-            for target in &hop.targets {
-                let message = staging.tensor(wire, [target.rows.rows, partial.heads, partial.dim]);
-                transfer.receive(target.rank, message, Pick::range(0..message.rows), wire);
-                arrivals.extend(target.additions.iter().map(|part| (tensor, message, part)));
-            }
         }
+        let messages = Vec::from_iter(hop.targets.iter().map(|target| {
+            partials.map(|like| {
+                let message = staging.tensor(wire, [target.rows.rows, like.heads, like.dim]);
+                transfer.receive(target.rank, message, Pick::range(0..message.rows), wire);
+                message
+            })
+        }));
         let is_remote = self.run_transfer(&transfer, staging)?;
-        let sums = self.key_sums(round);
-        for (tensor, message, addition) in arrivals {
-            let place = |place| match place {
-                Place::Result(rows) => (held[tensor], rows),
-                Place::Sums(rows) => (sums[tensor], rows),
-            };
-            self.copy((message, addition.rows), place(addition.to), Some(place(addition.so_far)))?;
+
+        let (sums, table) = (self.key_sums(round), self.resources.run_table);
+        let select = |place, tensor: usize| match place {
+            Place::<Pick>::Result(rows) => rows.of(held[tensor], table),
+            Place::Sums(rows) => rows.of(sums[tensor], table),
+        };
+        for (target, messages) in hop.targets.iter().zip(messages) {
+            self.run_copies(target.additions.iter().flat_map(|addition| {
+                (0..K).map(move |tensor| RowCopy {
+                    from: addition.rows.of(messages[tensor], table),
+                    addend: Some(select(addition.so_far, tensor)),
+                    to: select(addition.to, tensor),
+                    rows: addition.rows.rows,
+                })
+            }))?;
         }
         Ok(is_remote)
     }
@@ -127,10 +136,9 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
             }
         }
         let is_remote = self.run_transfer(&transfer, self.staging())?;
-        for (sums, own) in
-            landing.by_key.into_iter().zip(self.results.by_key).filter(|_| shares_heads)
-        {
-            self.copy((sums, Pick::range(0..sums.rows)), (own, real_keys), None)?;
+        if shares_heads {
+            let all = Pick::range(0..real_keys.rows);
+            self.copy((landing.by_key, all), (self.results.by_key, real_keys))?;
         }
         Ok(is_remote)
     }
@@ -145,14 +153,18 @@ impl<const I: usize, const Q: usize, const K: usize> Executor<'_, I, Q, K> {
         unsafe { self.streams.run(transfer, staging) }
     }
 
-    fn copy(&self, from: (Raw, Pick), to: (Raw, Pick), addend: Option<(Raw, Pick)>) -> Result<()> {
-        let rows = from.1.rows;
-        if rows == 0 || from.0.is_empty() {
-            return Ok(());
-        }
-        let select = |(tensor, rows): (Raw, Pick)| rows.of(tensor, self.resources.run_table);
-        let copy = RowCopy { from: select(from), to: select(to), rows, addend: addend.map(select) };
+    /// Copies these rows of each tensor to those of its counterpart.
+    fn copy<const N: usize>(&self, from: ([Raw; N], Pick), to: ([Raw; N], Pick)) -> Result<()> {
+        let table = self.resources.run_table;
+        self.run_copies(from.0.into_iter().zip(to.0).map(|(source, target)| {
+            RowCopy::new(from.1.of(source, table), to.1.of(target, table), from.1.rows)
+        }))
+    }
+
+    fn run_copies(&self, copies: impl Iterator<Item = RowCopy>) -> Result<()> {
+        let copies =
+            Vec::from_iter(copies.filter(|copy| copy.rows > 0 && !copy.to.tensor.is_empty()));
         // SAFETY: as in `run_transfer`.
-        unsafe { self.resources.group.device().kernels.copy_rows(self.streams.transfer, &copy) }
+        unsafe { self.resources.group.device().kernels.copy_rows(self.streams.transfer, &copies) }
     }
 }

@@ -139,8 +139,8 @@ impl Kernels for Recorder {
     fn prepare(&self, _: Problem) -> Result<Box<dyn Prepared>> {
         Ok(Box::new(self.clone()))
     }
-    unsafe fn copy_rows(&self, stream: Stream, _: &RowCopy) -> Result<()> {
-        self.note(Kind::Small, stream)
+    unsafe fn copy_rows(&self, stream: Stream, copies: &[RowCopy]) -> Result<()> {
+        copies.iter().try_for_each(|_| self.note(Kind::Small, stream))
     }
     unsafe fn fill(&self, stream: Stream, _: Selection, _: usize, _: f32) -> Result<()> {
         self.note(Kind::Small, stream)

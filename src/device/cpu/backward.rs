@@ -60,8 +60,7 @@ pub(super) unsafe fn run(tiling: &Tiling, launch: &Backward) {
 
     for (sums, result) in sums.into_iter().zip([*d_k, *d_v]).filter(|(sums, result)| sums != result)
     {
-        let copy =
-            RowCopy { from: sums.into(), to: result.into(), rows: result.rows, addend: None };
+        let copy = RowCopy::new(sums.into(), result.into(), result.rows);
         // SAFETY: the tensors are valid, distinct and of one shape.
         unsafe { rowwise::copy(&copy) };
     }

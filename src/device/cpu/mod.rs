@@ -36,9 +36,9 @@ impl Kernels for Cpu {
         Ok(Box::new(Tiling::new(problem)))
     }
 
-    unsafe fn copy_rows(&self, _: Stream, copy: &RowCopy) -> Result<()> {
+    unsafe fn copy_rows(&self, _: Stream, copies: &[RowCopy]) -> Result<()> {
         // SAFETY: the caller keeps the kernels' contract.
-        unsafe { rowwise::copy(copy) };
+        copies.iter().for_each(|copy| unsafe { rowwise::copy(copy) });
         Ok(())
     }
 

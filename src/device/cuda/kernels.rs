@@ -32,9 +32,9 @@ impl Kernels for Gpu {
         Ok(Box::new(Attention::new(self.clone(), &problem)?))
     }
 
-    unsafe fn copy_rows(&self, stream: Stream, copy: &RowCopy) -> Result<()> {
+    unsafe fn copy_rows(&self, stream: Stream, copies: &[RowCopy]) -> Result<()> {
         // SAFETY: the caller keeps the same contract.
-        unsafe { small::copy_rows(self, stream, copy) }
+        unsafe { small::copy_rows(self, stream, copies) }
     }
 
     unsafe fn fill(&self, stream: Stream, to: Selection, rows: usize, value: f32) -> Result<()> {

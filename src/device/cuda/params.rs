@@ -7,6 +7,7 @@ pub const SLICE_COLUMNS: u32 = 256;
 pub const MAP_ROWS: u32 = 1073741824;
 pub const SMALL_KERNEL_THREADS: u32 = 256;
 pub const SINK_GRADIENT_THREADS: u32 = 1024;
+pub const COPIES_IN_LAUNCH: u32 = 8;
 pub const EDGE_MOVES: u32 = 2147483648;
 pub const TYPE_BF16: u32 = 0;
 pub const TYPE_F16: u32 = 1;
@@ -252,11 +253,18 @@ pub struct Selection {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
-pub struct CopyParams {
+pub struct RowCopy {
     pub from: Selection,
     pub to: Selection,
     pub addend: Selection,
     pub extent: Extent,
+    pub first_block: u32,
+    pub end_block: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct CopyParams {
+    pub copies: [RowCopy; 8usize],
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]

@@ -7,8 +7,8 @@ use bytemuck::Zeroable;
 
 use super::gpu::{Gpu, SmallKernel};
 use super::params::{
-    self, CopyParams, DeltaParams, Extent, FillParams, MaximaParams, MergeParams, Runs,
-    SMALL_KERNEL_THREADS, SinkParams, TILE_ROWS, Tensor,
+    self, COPIES_IN_LAUNCH, CopyParams, DeltaParams, Extent, FillParams, MaximaParams, MergeParams,
+    Runs, SMALL_KERNEL_THREADS, SinkParams, TILE_ROWS, Tensor,
 };
 use super::tensors::VECTOR_BYTES;
 use crate::Result;
@@ -40,14 +40,20 @@ impl From<Selection> for params::Selection {
     }
 }
 
-pub(super) unsafe fn copy_rows(gpu: &Gpu, stream: Stream, copy: &RowCopy) -> Result<()> {
-    let &RowCopy { from, to, rows, addend } = copy;
-    let extent = extent(rows, &[from.tensor, to.tensor, addend.unwrap_or(to).tensor]);
-    let addend = addend.map_or(Zeroable::zeroed(), Into::into);
-    let params = CopyParams { from: from.into(), to: to.into(), addend, extent };
-    let blocks = blocks_for(gpu, extent, copy.to.tensor.dim);
-    // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
-    unsafe { gpu.launch_small(stream, SmallKernel::Copy, blocks, &params) }
+pub(super) unsafe fn copy_rows(gpu: &Gpu, stream: Stream, copies: &[RowCopy]) -> Result<()> {
+    copies.chunks(COPIES_IN_LAUNCH as usize).try_for_each(|copies| {
+        let (mut params, mut end_block) = (CopyParams::zeroed(), 0);
+        for (entry, &RowCopy { from, to, rows, addend }) in params.copies.iter_mut().zip(copies) {
+            let extent = extent(rows, &[from.tensor, to.tensor, addend.unwrap_or(to).tensor]);
+            let first_block = end_block;
+            end_block += blocks_for(gpu, extent, to.tensor.dim) as u32;
+            let addend = addend.map_or(Zeroable::zeroed(), Into::into);
+            let (from, to) = (from.into(), to.into());
+            *entry = params::RowCopy { from, to, addend, extent, first_block, end_block };
+        }
+        // SAFETY: the caller vouches for the memory, and this is the kernel's struct.
+        unsafe { gpu.launch_small(stream, SmallKernel::Copy, end_block as usize, &params) }
+    })
 }
 
 pub(super) unsafe fn fill(
