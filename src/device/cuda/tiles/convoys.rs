@@ -146,6 +146,9 @@ impl Convoys {
 
     /// Makes a convoy of the pieces from `first` on.
     fn close_convoy(&mut self, first: usize, section: usize) {
+        // One that begins lower gets to its tiles sooner, so it leads. A completion's own keys would
+        // otherwise wait for the whole prompt to come down to them.
+        self.pieces[first..].sort_by_key(|piece| self.visits[piece.visits.start].tiles.end);
         keep_in_step(&mut self.pieces[first..], &mut self.visits);
         let end = self.pieces.len();
         let parts = (first..end).step_by(LONGEST_CONVOY);
