@@ -7,7 +7,7 @@ use crate::{Error, Mask, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {
-    /// Local keys first, then those of one other rank at a time. Uses the least memory.
+    /// Local keys first, then the others' in blocks no larger than one rank's. Uses the least memory.
     Ring,
     /// All needed keys at once, for `heads_k_stride` KV heads at a time. Nothing is merged.
     AllGather,

@@ -30,24 +30,20 @@ impl StageLinks {
         let crossing = |source: usize, target: usize| {
             teams.of_rank(target).needed.intersection(teams.of_rank(source).held(Side::Key))
         };
-        let place = |(distance, stage)| if rings { (distance, stage) } else { (0, 0) };
+        let place = |distance, stage| if rings { (distance, stage) } else { (0, 0) };
 
-        for link in teams.stages_into(rank) {
-            let (source, (hop, stage)) =
-                ((rank + ranks - link.0 * teams.members) % ranks, place(link));
-            stages[stage].arriving.push(RankLink {
-                hop,
-                rank: source,
-                tokens: crossing(source, rank),
-            });
+        for (distance, stage) in teams.stages_into(rank) {
+            let source = (rank + ranks - distance * teams.members) % ranks;
+            let ((hop, stage), tokens) = (place(distance, stage), crossing(source, rank));
+            stages[stage].arriving.push(RankLink { hop, rank: source, tokens });
         }
         for distance in 1..teams.teams.len() {
             let target = (rank + distance * teams.members) % ranks;
             let tokens = crossing(rank, target);
             if !tokens.is_empty()
-                && let Some(link) = teams.stages_into(target).find(|link| link.0 == distance)
+                && let Some((_, stage)) = teams.stages_into(target).find(|&(of, _)| of == distance)
             {
-                let (hop, stage) = place(link);
+                let (hop, stage) = place(distance, stage);
                 stages[stage].leaving.push(RankLink { hop, rank: target, tokens });
             }
         }

@@ -26,7 +26,8 @@ pub(crate) struct BlockSizes {
     pub largest_joined: usize,
 }
 
-/// One team's links, dealt into blocks. Those are numbered in the order of their nearest links.
+/// One team's links, dealt into blocks. Those go in the order of their nearest links, but where
+/// some were joined the smallest goes first: the third cannot arrive until the first is done.
 pub(super) struct Blocks {
     /// Each link with its block.
     pub links: Vec<(Link, usize)>,
@@ -41,12 +42,12 @@ impl Blocks {
         let mut open = BinaryHeap::from_iter(sized);
         // For each link, an earlier one in its block, or else itself.
         let mut joined_to = Vec::from_iter(0..links.len());
-        let mut sizes = BlockSizes::default();
+        let (mut sizes, mut smallest) = (BlockSizes::default(), 0);
         while let Some(Reverse((rows, link))) = open.pop() {
             let should_join = open.len() >= wanted || rows * SMALL_IS_ONE_IN < capacity;
             let next = open.peek().filter(|next| should_join && rows + next.0.0 <= capacity);
             let Some(&Reverse((other_rows, other))) = next else {
-                sizes.count = open.len() + 1;
+                (sizes.count, smallest) = (open.len() + 1, link);
                 sizes.largest = open.iter().map(|block| block.0.0).fold(rows, usize::max);
                 break;
             };
@@ -62,6 +63,12 @@ impl Blocks {
             let block = dealt.get(earlier).map_or(blocks, |&(_, block)| block);
             blocks = blocks.max(block + 1);
             dealt.push((link, block));
+        }
+        if sizes.largest_joined > 0 {
+            let first = dealt[smallest].1;
+            for (_, block) in dealt.iter_mut().filter(|(_, block)| *block <= first) {
+                *block = (*block + 1) % (first + 1);
+            }
         }
         Self { links: dealt, sizes }
     }

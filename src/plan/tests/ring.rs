@@ -77,6 +77,7 @@ proptest! {
             prop_assert_eq!(blocks.len(), sizes.count);
             prop_assert_eq!(blocks.iter().map(|stage| stage.keys).max().unwrap_or(0), sizes.largest);
             prop_assert!(sizes.largest <= most_held);
+            prop_assert!(sizes.largest_joined == 0 || blocks.iter().all(|stage| stage.keys >= blocks[0].keys));
             let sources = blocks.iter().flat_map(|stage| &stage.hops).flat_map(|hop| &hop.sources);
             for rows in sources.map(|source| &source.block_rows) {
                 prop_assert!(rows.runs().len() == 1 || rows.len() <= sizes.largest_joined);

@@ -17,7 +17,7 @@ use crate::device::cuda::params::{Section, TILE_ROWS};
 use crate::intervals::overlap;
 
 /// A piece has at most these fractions of a multiprocessor's steps: before the tail, and in it.
-const FRACTIONS: [u64; 2] = [3, 24];
+const FRACTIONS: [u64; 2] = [3, 16];
 /// Pieces are not cut shorter than half of a multiprocessor's steps, kept within these bounds.
 /// Passing dK and dV from piece to piece takes about as long as three steps.
 const SHORTEST_PIECE: [u64; 2] = [12, 32];

@@ -30,7 +30,7 @@ impl From<Item> for QueryPiece {
 }
 
 /// Takes those of the `long` items after which too little work is left to even out the load, and
-/// returns their pieces in the order of claims. They descend by length, and `short` ones follow.
+/// returns their pieces in the order of claims. `long` descends by length, and `short` follows it.
 pub(super) fn cut(
     long: &mut Vec<Item>,
     short: &[Item],
