@@ -89,11 +89,21 @@ KERNEL(sink_gradient, SinkParams, SINK_GRADIENT_THREADS, 1) {
   const u32 head = blockIdx.x;
   const float sink = load_global(params.sinks + head);
   float sum = 0;
-#pragma unroll 16
-  for (u64 row = threadIdx.x; row < params.rows; row += SINK_GRADIENT_THREADS) {
-    const float lse = load_global(address_of<float>(params.lse, row, head));
-    const float delta = load_global(address_of<float>(params.delta, row, head));
-    if (lse != -INFINITY) sum -= ex2((sink - lse) * LOG2_E) * delta;
+  // There are few blocks, so each thread must have many loads in flight.
+  constexpr int AT_ONCE = 16;
+  for (u32 first = threadIdx.x; first < params.rows; first += AT_ONCE * SINK_GRADIENT_THREADS) {
+    float lses[AT_ONCE], deltas[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const u32 row = first + i * SINK_GRADIENT_THREADS;
+      const Query query = {int(row), int(head), row < params.rows};
+      lses[i] = read_statistic(params.lse, query, -INFINITY);
+      deltas[i] = read_statistic(params.delta, query, 0);
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (lses[i] != -INFINITY) sum -= ex2((sink - lses[i]) * LOG2_E) * deltas[i];
+    }
   }
   sum = warp_sum(sum);
   if (lane() == 0) store_shared(shared_base() + threadIdx.x / 32 * 4, sum);
