@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use ringattn::reference::{Reference, largest_error, tolerance};
 use ringattn::{DType, Device, Inputs, Tensor};
 use ringattn_support::backend::{Backend, is_simulated};

@@ -7,7 +7,7 @@ mode=${1:-}
 fetch_cuda
 fetch_nccl
 wheels clang libclang==18.1.1
-cargo install --quiet --debug --locked --root "$tools" bindgen-cli@0.72.1
+cargo install --quiet --debug --locked --root "$tools" bindgen-cli@0.73.2
 export LIBCLANG_PATH=$tools/clang/clang/native
 
 # generate OUTPUT BINDGEN_ARGUMENT... -- CLANG_ARGUMENT...
@@ -15,7 +15,7 @@ generate() {
   local output=$1 bindings
   shift
   # The libclang wheel has no stddef.h of its own.
-  bindings=$("$tools/bin/bindgen" --rust-target 1.89 --rust-edition 2024 --no-include-path-detection \
+  bindings=$("$tools/bin/bindgen" --rust-target 1.100 --rust-edition 2024 --no-include-path-detection \
     --rustfmt-configuration-file "$PWD/rustfmt.toml" "$@" -isystem "$(c++ -print-file-name=include)")
   if [[ $mode != --check ]]; then
     echo "$bindings" >"$output"

@@ -8,7 +8,7 @@ copy=target/simulator/planted
 rm -rf $copy
 mkdir -p $copy
 # Files keep their times, so that a second run builds nothing.
-cp -rp Cargo.{toml,lock} README.md benches build build.rs cuda docs examples src support tch tests $copy
+cp -Rp Cargo.{toml,lock} README.md benches build build.rs cuda docs examples src support tch tests $copy
 
 header=cuda/ptx/arithmetic.cuh
 sed -i 's/\(cvt.rn.bf16x2.f32 %0\), %2, %1;/\1, %1, %2;/' $copy/$header

@@ -5,7 +5,7 @@
 #![cfg(feature = "candle-cuda")]
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use ringattn::candle::flash::flash_attn_varlen;
 use ringattn::candle::{Inputs, Tape, sum_gradients};
 use ringattn::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};

@@ -4,7 +4,7 @@
 use std::sync::Barrier;
 
 use approx::assert_abs_diff_eq;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use ringattn::*;
 use ringattn_support::heap;

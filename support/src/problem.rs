@@ -1,6 +1,6 @@
 //! One sequence's attention, with its tensors on the host.
 
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 use ringattn::half::{bf16, f16};
@@ -63,7 +63,7 @@ impl Heads {
 
 impl Array {
     /// Standard normal values.
-    pub fn random(shape: [usize; 3], dtype: DType, random: &mut impl Rng) -> Self {
+    pub fn random(shape: [usize; 3], dtype: DType, random: &mut impl RngExt) -> Self {
         let round = |value| match dtype {
             DType::Bf16 => bf16::from_f32(value).to_f32(),
             DType::F16 => f16::from_f32(value).to_f32(),

@@ -10,7 +10,7 @@ mod ranks;
 use approx::assert_abs_diff_eq;
 use candle_core::backprop::GradStore;
 use candle_core::{D, DType, Device, Result, Shape, Tensor, Var};
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use ringattn::{Attention, Communicator};
 use ringattn_support::errors::assert_refused;
 

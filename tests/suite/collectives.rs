@@ -1,7 +1,7 @@
 //! Sums, gathers and all-to-alls over ranks.
 
 use anyhow::{Context, Result, ensure};
-use rand::Rng;
+use rand::RngExt;
 use ringattn::{DType, Documents, Group, Tensor, Threads};
 use ringattn_support::problem::real_rows;
 

@@ -1,7 +1,7 @@
 //! Runs problems so that a missing write shows: outputs start as NaN, and padding is checked.
 
 use anyhow::{Context, Result, ensure};
-use rand::Rng;
+use rand::RngExt;
 use ringattn::reference::{Results, largest_error, tolerance};
 use ringattn::{Attention, DType, Gradients, Plan, Saved, Sharding, Solo, Strategy};
 pub use ringattn_support::backend::Backend;

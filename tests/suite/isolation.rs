@@ -1,7 +1,7 @@
 //! A document keeps to itself, whatever its neighbours hold and wherever it lies.
 
 use anyhow::{Context, Result, ensure};
-use rand::Rng;
+use rand::RngExt;
 use rand::seq::SliceRandom;
 use ringattn::reference::Results;
 use ringattn::{Config, Strategy};

@@ -1,7 +1,7 @@
 //! Named masks and masks from ranges, at sizes that cross tiles, on one rank and on several.
 
 use anyhow::{Context, Result};
-use rand::Rng;
+use rand::RngExt;
 use ringattn::{Config, Documents, MaskRange, RangeKind, Sharding};
 use ringattn_support::ranks::Job;
 

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{DType, Device, Tensor};
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokenizers::Tokenizer;
+use tokenizers::{EncodeOptions, Tokenizer};
 
 use crate::model::Architecture;
 
@@ -42,7 +42,7 @@ impl Checkpoint {
     pub fn load(model: &str) -> Result<Self> {
         let architecture: Architecture = read_json(&find(model, "config.json")?)?;
         architecture.check()?;
-        let tokenizer = Tokenizer::from_file(find(model, "tokenizer.json")?)
+        let tokenizer = tokenizers::from_file(find(model, "tokenizer.json")?)
             .map_err(|error| anyhow!("tokenizer.json: {error}"))?;
 
         let mut stored = HashMap::new();
@@ -63,7 +63,8 @@ impl Checkpoint {
         let Some(tokenizer) = &self.tokenizer else {
             return Ok(text.bytes().map(u32::from).collect());
         };
-        Ok(tokenizer.encode(text, true).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+        let encodings = tokenizer.encode(text, &EncodeOptions::default()).wait();
+        Ok(encodings.map_err(|error| anyhow!(error))?[0].ids().to_vec())
     }
 }
 

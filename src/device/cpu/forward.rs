@@ -153,5 +153,5 @@ impl<'a> Worker<'a> {
 fn raise(bits: &AtomicU32, to: f32) {
     let raised = |bits| (to > f32::from_bits(bits)).then_some((to + 0.0).to_bits());
     // An error only means that the value was already high enough.
-    let _ = bits.fetch_update(Relaxed, Relaxed, raised);
+    let _ = bits.try_update(Relaxed, Relaxed, raised);
 }

@@ -7,7 +7,7 @@ mod model;
 mod ranks;
 
 use anyhow::Result;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use ringattn::{Attention, Communicator, Config, Documents, Plan, Sharding, Solo, Threads};
 use ringattn_tch::{Inputs, Tape};
 use tch::{Device, Kind, Tensor};
