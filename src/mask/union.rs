@@ -163,8 +163,8 @@ fn intervals(changes: &[Change], query: i32) -> impl Iterator<Item = [Line; 2]> 
 
 /// The next query at which a line that moves reaches or leaves one that does not.
 fn next_crossing(changes: &[Change], query: i32) -> Option<i32> {
-    let after = changes.windows(2).filter_map(|pair| {
-        let [left, right] = [pair[0].line, pair[1].line];
+    let after = changes.array_windows().filter_map(|[left, right]| {
+        let [left, right] = [left.line, right.line];
         let gap = right.at(query) - left.at(query);
         if gap == 0 { Some(1) } else { (left.moves && !right.moves).then_some(gap) }
     });

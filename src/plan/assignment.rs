@@ -82,6 +82,7 @@ impl<'a> Assignment<'a> {
             pairs: self.team().pairs,
             heads,
             other_heads: self.choice.team_heads.minus(heads),
+            crossing_stages: self.teams.remote_stages.max(1),
         };
         RankCost::new(&extents, &share, self.config)
     }

@@ -34,14 +34,11 @@ pub struct RankCost {
 const OPERATIONS_PER_PAIR_AND_DIM: u128 = 7;
 // The rest are fitted to the simulator's estimates: see "Each rank's share" in docs/performance.md.
 /// A query's masked scores, delta and results take as long as this many more keys would.
-const EXTRA_KEYS_PER_QUERY: u128 = 128;
+const EXTRA_KEYS_PER_QUERY: u128 = 160;
 /// What it takes to start and end one round's launches, in both passes.
-const ROUND_NANOSECONDS: u128 = 100_000;
-/// A launch ends with about half of a GPU idle for the time of one tile: this many rows' worth.
-const IDLE_ROWS_PER_LAUNCH: u128 = 64 * 132;
-/// A ring stage reads and writes f32 sums of out and dQ. Arithmetic hides all but this much of that.
-const CARRIED_BYTES_PER_ELEMENT: u128 = 1;
-const MEMORY_BYTES_PER_NANOSECOND: u128 = 3000;
+const ROUND_NANOSECONDS: u128 = 110_000;
+/// A launch ends with much of a GPU idle for a part of an item's time: this many rows' worth.
+const IDLE_ROWS_PER_LAUNCH: u128 = 32 * 132;
 
 /// What the cost of a rank depends on besides its [`Extents`].
 pub(super) struct Share {
@@ -50,6 +47,8 @@ pub(super) struct Share {
     pub heads: HeadCount,
     /// The heads of the team's other members, a shared KV head once for each.
     pub other_heads: HeadCount,
+    /// The stages over which a ring's keys cross. At least 1.
+    pub crossing_stages: usize,
 }
 
 impl RankCost {
@@ -111,7 +110,7 @@ fn modelled_time(
     let cluster = config.cluster;
     let (near, far) = (u128::from(cluster.node_gb_per_s), u128::from(cluster.network_gb_per_s));
     let launches = 1 + if extents.gathers { 0 } else { extents.blocks.count };
-    let [chunks, stages] = [extents.chunks, launches].map(|count| count as u128);
+    let [chunks, launches] = [extents.chunks, launches].map(|count| count as u128);
     let dims = (config.qk_dim + config.v_dim) as u128;
     let rows = (extents.held[0] * share.heads.query) as u128;
 
@@ -119,9 +118,7 @@ fn modelled_time(
     let operations = pairs * dims * OPERATIONS_PER_PAIR_AND_DIM;
     let arithmetic = operations / (u128::from(cluster.tflops) * 1000);
     let idle = arithmetic * chunks * IDLE_ROWS_PER_LAUNCH / rows.max(IDLE_ROWS_PER_LAUNCH);
-    let merges = if stages > 1 { stages } else { 0 };
-    let carry = merges * rows * dims * CARRIED_BYTES_PER_ELEMENT / MEMORY_BYTES_PER_NANOSECOND;
-    let compute = arithmetic + idle + carry + chunks * stages * ROUND_NANOSECONDS;
+    let compute = arithmetic + idle + chunks * launches * ROUND_NANOSECONDS;
 
     let key_row = RowBytes::new(config, DType::Bf16, false).keys(share.heads) as u128;
     let crossing = |flow: Flow| {
@@ -131,7 +128,8 @@ fn modelled_time(
     let keys = 3 * crossing(extents.received).max(crossing(extents.sent));
     let team = team_bytes
         / if cluster.ranks_per_node.is_multiple_of(extents.members) { near } else { far };
-    let exposed_keys = if extents.gathers { keys } else { keys / (3 * stages) };
+    let exposed_keys =
+        if extents.gathers { keys } else { keys / (3 * share.crossing_stages as u128) };
     let exposed = (team + exposed_keys) / chunks;
     let total = compute.max(keys + team - exposed) + exposed;
     std::time::Duration::from_nanos(total.try_into().unwrap_or(u64::MAX))

@@ -79,7 +79,7 @@ impl PaddingMask {
                 }
                 offsets.push(row.end);
                 real.push(offsets[0] as u32..row.end as u32);
-                lengths.extend(offsets.windows(2).map(|ends| ends[1] - ends[0]));
+                lengths.extend(offsets.array_windows().map(|[start, end]| end - start));
                 Ok(())
             },
         )

@@ -21,7 +21,7 @@ impl Documents {
         if offsets[0] == 0 {
             return Self::from_cu_seqlens(&offsets);
         }
-        let lengths = offsets.windows(2).map(|ends| ends[1] - ends[0]);
+        let lengths = offsets.array_windows().map(|[start, end]| end - start);
         let used = Vec::from_iter([0].into_iter().chain(lengths));
         Self::from_cu_seqlens(&[&[0], &*offsets].concat())?.with_seqused(&used)
     }

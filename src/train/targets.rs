@@ -122,8 +122,8 @@ impl Targets {
 
     /// One shifted label for each row, or `ignore`. Fails if a row has several targets.
     pub fn dense(&self, ignore: i64) -> Result<Vec<i64>> {
-        if let Some(pair) = self.rows.windows(2).find(|pair| pair[0] == pair[1]) {
-            let what = format!("one label for each row, when row {} has several targets", pair[0]);
+        if let Some([row, _]) = self.rows.array_windows().find(|[row, next]| row == next) {
+            let what = format!("one label for each row, when row {row} has several targets");
             return Err(Error::Unsupported(what));
         }
         let mut labels = vec![ignore; self.row_count];

@@ -63,8 +63,8 @@ impl Sparse {
     pub fn ranges(self, documents: &Documents) -> Vec<MaskRange> {
         let (size, mut random) = (self.block.get(), ChaCha8Rng::seed_from_u64(0));
         let mut ranges = Vec::new();
-        for offsets in documents.cu_seqlens().windows(2) {
-            let [start, end] = [offsets[0], offsets[1]].map(|offset| offset as usize);
+        for offsets in documents.cu_seqlens().array_windows() {
+            let [start, end] = offsets.map(|offset| offset as usize);
             let block = |index: usize| start + index * size..end.min(start + (index + 1) * size);
             for own in 0..(end - start).div_ceil(size) {
                 let earlier = index::sample(&mut random, own, own.min(self.seen.get() - 1));

@@ -34,7 +34,8 @@ pub fn grpo(tape: &Tape, row: &Row, targets: &Targets, log_ratios: &Tensor) -> R
     let clipped = ratios.clamp(1.0 - GRPO_CLIP, 1.0 + GRPO_CLIP)?;
     let objective = (ratios * &advantages)?.minimum(&(clipped * &advantages)?)?;
 
-    let lengths = row.documents.cu_seqlens().windows(2).map(|ends| (ends[1] - ends[0]) as f32);
+    let lengths =
+        row.documents.cu_seqlens().array_windows().map(|[start, end]| (end - start) as f32);
     let lengths = Tensor::from_iter(lengths, log_ratios.device())?;
     (tape.document_sums(targets, &objective)? / lengths)?.sum_all()?.neg()
 }

@@ -167,12 +167,12 @@ impl Tiling {
             panel.starts.get(panel.starts.partition_point(|&start| start as usize <= first));
         let end =
             next_start.map_or(usize::MAX, |&start| start as usize).min(first + self.patch_queries);
-        let ends_between = |pair: &[Sight]| {
-            let (query, is_apart) = (pair[1].query, pair[0].keys.end <= pair[1].keys.start);
+        let ends_between = |[last, next]: &[Sight; 2]| {
+            let (query, is_apart) = (next.query, last.keys.end <= next.keys.start);
             let has_enough = (query - first) * self.problem.group >= LEAST_PATCH_ROWS;
-            pair[0].query != query && (query >= end || is_apart && has_enough)
+            last.query != query && (query >= end || is_apart && has_enough)
         };
-        sights.windows(2).position(ends_between).map_or(sights.len(), |last| last + 1)
+        sights.array_windows().position(ends_between).map_or(sights.len(), |last| last + 1)
     }
 
     /// The keys of each of the task's [tiles](Task::tiles), and the patches in which it meets them.

@@ -152,16 +152,16 @@ impl Lists {
             tables,
         };
         lists.push(&problem.blocks[0], first_keys, &samples, shape, &deltas_from_out);
-        for (index, pair) in problem.blocks.windows(2).enumerate() {
+        for (index, [previous, block]) in problem.blocks.array_windows().enumerate() {
             // Around a ring over a long document, most blocks look like the one before.
             let repeats = index > 0
-                && (pair[0].keys, &pair[0].documents) == (pair[1].keys, &pair[1].documents)
-                && pair[0].visibility.by_query == pair[1].visibility.by_query;
+                && (previous.keys, &previous.documents) == (block.keys, &block.documents)
+                && previous.visibility.by_query == block.visibility.by_query;
             if repeats {
                 lists.blocks.push(lists.blocks[index]);
             } else {
-                let keys = KeyList::new(&pair[1], &samples, shape, &mut meetings)?;
-                lists.push(&pair[1], keys, &samples, shape, &deltas_from_out);
+                let keys = KeyList::new(block, &samples, shape, &mut meetings)?;
+                lists.push(block, keys, &samples, shape, &deltas_from_out);
             }
         }
         Ok(lists)

@@ -76,8 +76,8 @@ impl Tracks {
 /// order whichever rows share its item. `spans` are sorted by their last column, which falls short
 /// only where a moving end passes a span that had been to its right.
 fn order_within_rows(spans: &mut Vec<Span>) {
-    let may_pass = |pair: &[Span]| pair[0].end.column < pair[1].columns().end;
-    if !spans.windows(2).any(may_pass) {
+    let may_pass = |[span, next]: &[Span; 2]| span.end.column < next.columns().end;
+    if !spans.array_windows().any(may_pass) {
         return;
     }
     let (mut ordered, mut is_placed) = (Vec::with_capacity(spans.len()), vec![false; spans.len()]);
