@@ -15,8 +15,10 @@ use crate::rows::Rows;
 const URGENT_FRACTION: u64 = 32;
 
 pub(super) struct QueryList {
-    /// In the order of claims.
-    pieces: Vec<QueryPiece>,
+    /// These three are claimed in this order.
+    urgent: Vec<Item>,
+    tail: Vec<QueryPiece>,
+    others: Vec<Item>,
     segments: Vec<Segment>,
     spans: Vec<Span>,
     sections: [Section; 2],
@@ -63,37 +65,38 @@ impl QueryList {
             Section { items: items as u32, heads: kv_heads as u32 * shape.packing.parts as u32 }
         };
         let keys_of = |item| keys_of(item, &segments);
-        let others = tail.iter().map(|piece| &piece.item).chain(&items);
+        let later = tail.iter().map(|piece| &piece.item).chain(&items);
         let sections = [
             section(urgent.len(), urgent.iter().map(keys_of).sum::<u64>().min(block.keys as u64)),
-            section(tail.len() + items.len(), others.map(keys_of).max().unwrap_or(0)),
+            section(tail.len() + items.len(), later.map(keys_of).max().unwrap_or(0)),
         ];
-        let pieces = urgent.into_iter().map(Into::into).chain(tail);
-        let pieces = pieces.chain(items.into_iter().map(Into::into)).collect();
-        Self { pieces, segments, spans, sections, is_of_short_items }
+        Self { urgent, tail, others: items, segments, spans, sections, is_of_short_items }
     }
 
     pub fn encode(self, samples: &Samples, deltas_from_out: &Rows, tables: &mut Tables) -> List {
-        let Self { segments, spans, .. } = self;
-        let items = self.pieces.into_iter().map(|QueryPiece { item, piece, pieces }| {
-            let Item { run, rows, segments } = item;
-            let mut sums = samples.sums_at(run, rows.start);
-            let remainders = deltas_from_out.within(rows.clone()).next();
-            let ticket = (piece + 1) % pieces;
-            if ticket != 0 {
-                (sums.last_key_block, sums.last_whole_block) = (u16::MAX, u16::MAX);
-            }
-            QueryItem {
-                first_row: rows.start as i32,
-                end_row: rows.end as i32,
-                first_segment: segments.start as i32,
-                end_segment: segments.end as i32,
-                sums,
-                first_remainder: remainders.map_or(rows.end, |(run, _)| run.start) as i32,
-                after: piece,
-                ticket,
-            }
-        });
+        let Self { urgent, tail, others, segments, spans, .. } = self;
+        let whole = |items: Vec<Item>| items.into_iter().map(QueryPiece::from);
+        let items = whole(urgent).chain(tail).chain(whole(others)).map(
+            |QueryPiece { item, piece, pieces }| {
+                let Item { run, rows, segments } = item;
+                let mut sums = samples.sums_at(run, rows.start);
+                let remainders = deltas_from_out.within(rows.clone()).next();
+                let ticket = if piece + 1 < pieces { piece + 1 } else { 0 };
+                if ticket != 0 {
+                    (sums.last_key_block, sums.last_whole_block) = (u16::MAX, u16::MAX);
+                }
+                QueryItem {
+                    first_row: rows.start as i32,
+                    end_row: rows.end as i32,
+                    first_segment: segments.start as i32,
+                    end_segment: segments.end as i32,
+                    sums,
+                    first_remainder: remainders.map_or(rows.end, |(run, _)| run.start) as i32,
+                    after: piece,
+                    ticket,
+                }
+            },
+        );
         List {
             items: tables.append(items),
             segments: tables
